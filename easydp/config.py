@@ -1,0 +1,89 @@
+"""The typed schema of a run. Each default stands here or in one file under configs/.
+
+`None` often means "choose for me": `easydp.settings.resolve` fills those in before ranks start, so the
+run's config.yaml holds the values that were used.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+
+@dataclass
+class ModelConfig:
+    name: str = MISSING  # hub name, folder, or "tiny"
+    pretrained: bool = True
+
+
+@dataclass
+class DataConfig:
+    train: str | None = None  # None: the recipe's built-in data, with its own held-out rows
+    eval: str | None = None
+    max_length: int = 128
+    mask_probability: float = 0.15
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = None  # wins over epochs; 0 only evaluates
+    epochs: float | None = None
+    seed: int = 0
+    eval_every: int | None = None
+    batch_size: int | None = None  # rows per step over all ranks
+    micro_batch_size: int | None = None  # mean rows per forward pass
+    precision: str = "auto"  # auto, fp32, bf16, fp16
+    compile: bool = False
+    clip_norm: float | None = 1.0
+    step_in_backward: bool = True
+
+
+@dataclass
+class ScheduleConfig:
+    name: str = MISSING  # linear, cosine, constant
+    warmup: float = 0.06  # below 1, a fraction of the run; otherwise a number of steps
+
+
+@dataclass
+class ParallelConfig:
+    shard: str | None = None  # none, optimizer
+
+
+@dataclass
+class FastConfig:
+    packed: bool = True  # rows are concatenated and no padding is computed
+    masked_head: bool = True  # logits for labelled positions only
+    trim_last_layer: bool = True  # the last layer's queries and feed-forward, likewise
+    balance: bool = True  # micro-batches of equal cost, not of equally many rows
+    cpu_tuning: bool = True  # see easydp.fast.cpu
+
+
+@dataclass
+class LaunchConfig:
+    nproc: int | None = None
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = None
+
+
+@dataclass
+class LoggerConfig:
+    name: str = MISSING  # wandb, none
+    project: str = "easydp"
+
+
+@dataclass
+class Config:
+    recipe: dict[str, Any] = MISSING  # `_target_` names a Recipe class; the other keys are the recipe's own
+    optimizer: dict[str, Any] = MISSING  # `_target_` names an Optimizer class; the rest are its arguments
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    fast: FastConfig = field(default_factory=FastConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)

@@ -1,0 +1,1 @@
+"""Readers, the order of rows, and micro-batches."""

@@ -1,0 +1,14 @@
+"""Errors that the user can fix, which the command line prints without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """A setting or an input is wrong. The message says what was found, where, and what to do."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """A sentence, with a leading space, naming the valid word nearest to `word`; empty if none is near."""
+    nearest = get_close_matches(word, list(valid), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

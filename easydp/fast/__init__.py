@@ -1,0 +1,1 @@
+"""Padding-free attention and losses without full logits."""

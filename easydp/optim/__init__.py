@@ -1,0 +1,1 @@
+"""Optimizers driven by gradient hooks, parameter groups and schedules."""

@@ -1,0 +1,1 @@
+"""EasyDataParallel: ready -> reduce -> update -> gather -> free."""

@@ -1,0 +1,44 @@
+"""What a recipe declares: model, data, collation and loss. The loop is in `easydp.trainer`."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from easydp.config import Config
+from easydp.data.batch import Batch, Dataset, Seeds
+
+
+class Recipe(ABC):
+    """One kind of training job. The launcher builds one to call `check`; then each rank builds its own."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def check(self) -> None:  # noqa: B027 (optional to override)
+        """Raise `UsageError` for whatever would stop the run, and download what the ranks will need."""
+
+    @abstractmethod
+    def datasets(self) -> tuple[Dataset, Dataset | None]:
+        """The training rows, and the held-out rows if there are any."""
+
+    @abstractmethod
+    def model(self, device: torch.device) -> nn.Module:
+        """The model, on `device`. Called after `datasets`, with torch's generators seeded."""
+
+    @abstractmethod
+    def collate(self, rows: list, seeds: Seeds) -> Batch:
+        """One micro-batch, on the host. Any randomness must come from `seeds`, which has one per row."""
+
+    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        """The loss summed, not averaged, over the batch's `items`."""
+        return model(batch.inputs)
+
+    @abstractmethod
+    def export(self, model: nn.Module, folder: Path) -> None:
+        """Write the trained model. Called on rank 0 only, with what `model` returned."""
+
+    def describe(self, model: nn.Module) -> dict[str, str]:
+        """Lines for the start-up summary, by their label."""
+        return {}
