@@ -1,0 +1,44 @@
+# Keys that no file here mentions take their defaults from easydp/config.py, which `schema` stands for.
+defaults:
+  - schema
+  - optimizer: adamw
+  - schedule: linear
+  - logger: wandb
+  - launch: local
+  # Later entries win: a recipe may adjust the groups above, and a model preset may adjust its recipe.
+  - recipe: bert
+  - model: null
+  - _self_
+  - override hydra/job_logging: none
+
+# easydp makes a run's folder itself, once the config is known to be good, so Hydra must leave nothing behind.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${oc.env:EASYDP_SWEEP_SCRATCH,.}
+  help:
+    app_name: easydp
+    template: |
+      Train a recipe on every visible GPU, or on two CPU ranks if there is none.
+
+      usage: python -m easydp.launch [group=option ...] [key=value ...] [flags]
+
+        python -m easydp.launch                     a short run of BERT on built-in text
+        python -m easydp.launch model=tiny          the same in seconds, with no download
+        python -m easydp.launch data.train=train.txt data.eval=valid.txt train.epochs=3
+        python -m easydp.launch --multirun model=tiny optimizer.lr=1e-3,3e-3
+
+      == Groups (group=option) ==
+
+      $APP_CONFIG_GROUPS
+      == Keys (key=value). Most that are null are chosen when the run starts ==
+
+      $CONFIG
+      == Flags ==
+
+      --cfg job          print the config and stop
+      --config-dir DIR   also look for groups and options in DIR
+      --multirun         run once for each combination of comma-separated values
+      --hydra-help       list Hydra's other flags

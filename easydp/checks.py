@@ -1,0 +1,86 @@
+"""The checks of a config's values that need neither torch nor the file system."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from math import isfinite
+from typing import Any
+
+from omegaconf import MISSING
+
+from easydp.config import Config
+from easydp.config_file import flatten
+from easydp.errors import UsageError, suggest
+
+CHOICES = {
+    "train.precision": ("auto", "fp32", "bf16", "fp16"),
+    "schedule.name": ("linear", "cosine", "constant"),
+    "parallel.shard": ("none", "optimizer"),
+    "logger.name": ("wandb", "none"),
+}
+
+RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "recipe.demo_steps": (lambda x: type(x) is int and x >= 0, "a whole number, 0 or more"),
+    "data.max_length": (lambda x: x >= 3, "3 or more, since two tokens of a row are special"),
+    "data.mask_probability": (lambda x: 0 < x <= 1, "a number above 0 and at most 1"),
+    "train.steps": (lambda x: x >= 0, "0 (only evaluate) or more"),
+    "train.epochs": (lambda x: x >= 0, "0 (only evaluate) or more"),
+    "train.seed": (lambda x: 0 <= x < 2**63, "a number from 0 to 2**63 - 1"),
+    "train.eval_every": (lambda x: x >= 1, "1 or more, or null for no evaluation between steps"),
+    "train.batch_size": (lambda x: x >= 1, "1 or more"),
+    "train.micro_batch_size": (lambda x: x >= 1, "1 or more"),
+    "train.clip_norm": (lambda x: x > 0, "a number above 0, or null for no clipping"),
+    "schedule.warmup": (lambda x: x >= 0, "a fraction of the run from 0 to 1, or a number of steps"),
+    "launch.nproc": (lambda x: x >= 1, "1 or more"),
+}
+
+NAMES = ("model.name", "data.train", "data.eval", "run.dir", "logger.project")
+
+
+def check_values(config: Config) -> None:
+    """Raise `UsageError` for the first value, or combination of values, that cannot work."""
+    if config.parallel.shard == "full":
+        raise UsageError(
+            "parallel.shard=full, which would split the weights over ranks, is not available: "
+            "use optimizer, which splits gradients and optimizer state, or none."
+        )
+    values = dict(flatten(asdict(config)))
+    for key in ("recipe._target_", "optimizer._target_"):
+        if not isinstance(values.get(key), str):
+            raise UsageError(f"{key} names no class: choose an option with {key.split('.')[0]}=NAME.")
+    for key, value in values.items():
+        if value is not None:
+            _check_value(key, value)
+    _check_combinations(config)
+
+
+def _check_value(key: str, value: Any) -> None:
+    if value == MISSING or (key in NAMES and not value.strip()):
+        raise UsageError(f"{key} has no value: give it one with {key}=VALUE.")
+    numbers = value if isinstance(value, list) else [value]
+    if any(isinstance(number, float) and not isfinite(number) for number in numbers):
+        raise UsageError(f"{key}={value} is not finite: use an ordinary number.")
+    if key in CHOICES and value not in CHOICES[key]:
+        choices = CHOICES[key]
+        raise UsageError(f"{key}={value} is not one of {', '.join(choices)}.{suggest(value, choices)}")
+    if key in RANGES:
+        allowed, wanted = RANGES[key]
+        if not allowed(value):
+            raise UsageError(f"{key}={value} is out of range: use {wanted}.")
+
+
+def _check_combinations(config: Config) -> None:
+    train, data = config.train, config.data
+    if train.batch_size and train.micro_batch_size and train.batch_size < train.micro_batch_size:
+        raise UsageError(
+            f"train.batch_size={train.batch_size} is below train.micro_batch_size={train.micro_batch_size}: "
+            "lower micro_batch_size or raise batch_size."
+        )
+    if data.train is not None and data.eval is None:
+        length_key, length = ("epochs", train.epochs) if train.steps is None else ("steps", train.steps)
+        if length == 0:
+            raise UsageError(f"train.{length_key}=0 only evaluates, but data.eval is not set: set it.")
+        if train.eval_every is not None:
+            raise UsageError(
+                f"train.eval_every={train.eval_every} has nothing to evaluate: with data.train given, "
+                "set data.eval too."
+            )

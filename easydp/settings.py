@@ -1,0 +1,55 @@
+"""Choosing the values that the user left open, from the hardware and the rest of the config."""
+
+from copy import deepcopy
+from math import ceil
+
+from easydp.cluster.devices import native_bf16
+from easydp.config import Config
+from easydp.errors import UsageError
+
+CPU_BATCH_SIZE = 16
+CUDA_ROWS_PER_RANK = 128
+TOKENS_PER_PASS = {"cpu": 4096, "cuda": 16384}
+
+
+def resolve(config: Config, device_type: str, nproc: int) -> Config:
+    """A copy of `config` with each "choose for me" value filled in, for `nproc` ranks on "cpu" or "cuda"."""
+    config = deepcopy(config)
+    train = config.train
+    config.launch.nproc = nproc
+    if config.parallel.shard is None:
+        config.parallel.shard = "optimizer" if nproc > 1 else "none"
+    if train.precision == "auto":
+        train.precision = _precision(device_type)
+
+    if train.batch_size is None:
+        train.batch_size = CUDA_ROWS_PER_RANK * nproc if device_type == "cuda" else CPU_BATCH_SIZE
+        if train.micro_batch_size is not None and train.micro_batch_size > train.batch_size:
+            raise UsageError(
+                f"train.micro_batch_size={train.micro_batch_size} is above train.batch_size, which is "
+                f"{train.batch_size} here when unset: lower micro_batch_size or set batch_size."
+            )
+    if train.micro_batch_size is None:
+        most_rows = max(1, TOKENS_PER_PASS[device_type] // config.data.max_length)
+        train.micro_batch_size = _micro_batch_size(train.batch_size, nproc, most_rows)
+
+    if train.steps is None and train.epochs is None:
+        if config.data.train is None and "demo_steps" in config.recipe:
+            train.steps = config.recipe["demo_steps"]
+        else:
+            train.epochs = 1.0
+    return config
+
+
+def _precision(device_type: str) -> str:
+    if native_bf16(device_type):
+        return "bf16"
+    return "fp16" if device_type == "cuda" else "fp32"
+
+
+def _micro_batch_size(batch_size: int, nproc: int, most_rows: int) -> int:
+    """The size that needs the fewest passes and, if any size does, gives every rank equally many."""
+    fewest_passes = ceil(batch_size / (nproc * most_rows))
+    largest = ceil(batch_size / (nproc * fewest_passes))
+    even = (size for size in range(largest, 0, -1) if ceil(batch_size / size) % nproc == 0)
+    return next(even, largest)
