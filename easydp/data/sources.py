@@ -1,0 +1,58 @@
+"""Which files a `data.train` or `data.eval` value names."""
+
+import glob
+import os
+from difflib import get_close_matches
+from pathlib import Path
+
+from easydp.errors import UsageError
+
+# What file managers leave behind: hidden on the system that wrote them, but not by a leading dot.
+_LITTER = {"Thumbs.db", "desktop.ini", "__MACOSX"}
+
+
+def find_files(source: str) -> list[Path]:
+    """The file, the files below the folder, or the matches of the glob, in an order that all ranks share."""
+    if not source.strip():
+        raise UsageError("the path is empty. Give a text file, a folder or a glob.")
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for a name like "~x.txt")
+    # Asking the disk first lets a name like "notes [old].txt" mean itself.
+    if path.exists():
+        matches = [path]
+    elif any(character in source for character in "*?["):
+        found = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
+        matches = [match for match in found if match.name not in _LITTER]
+        if not matches:
+            raise UsageError(f"no file matches {source}. Relative patterns start from {Path.cwd()}.")
+    else:
+        raise UsageError(
+            f"{source} does not exist.{suggest_path(path) or ' Give a text file, a folder or a glob.'}"
+        )
+    files = sorted({file for match in matches for file in _files_below(match)})
+    if not files:
+        raise UsageError(f"{source} holds no files, hidden ones aside. Give a folder of text files.")
+    return files
+
+
+def _files_below(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise UsageError(
+            f"{path} is a pipe, a device or a broken link. Every rank reads the data, so give a regular file."
+        )
+    visible = [child for child in path.iterdir() if child.name[0] != "." and child.name not in _LITTER]
+    return [file for child in visible for file in _files_below(child)]
+
+
+def suggest_path(path: Path) -> str:
+    """Like `errors.suggest`, for a missing path: its first wrong part is compared with its siblings."""
+    wrong = next((part for part in [*reversed(path.parents), path] if not part.exists()), path)
+    try:
+        siblings = {child.name: child for child in wrong.parent.iterdir()}
+    except OSError:
+        return ""
+    for name in get_close_matches(wrong.name, siblings):
+        if (candidate := siblings[name] / path.relative_to(wrong)).exists():
+            return f" Did you mean {candidate}?"
+    return ""
