@@ -1,0 +1,66 @@
+"""The optimizer and the schedule that a config describes."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from easydp.config import Config, ScheduleConfig
+from easydp.errors import UsageError, suggest
+from easydp.optim.engine import check_supported
+from easydp.targets import locate
+
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "constant": lambda done: 1.0,
+}
+
+
+def build_optimizer(settings: dict[str, Any], model: nn.Module) -> Optimizer:
+    """The optimizer named by `_target_`, with no weight decay on norms and biases (whatever is not a matrix)."""
+    arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in settings.items() if key != "_target_"}
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in trained if p.dim() > 1]},
+        {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    return locate(settings["_target_"])([group for group in groups if group["params"]], **arguments)
+
+
+def build_schedule(settings: ScheduleConfig, optimizer: Optimizer, steps: int) -> LambdaLR:
+    """Linear warm-up, then decay towards zero. No step has a rate of zero, which would waste it."""
+    warmup = math.ceil(settings.warmup * steps) if settings.warmup < 1 else int(settings.warmup)
+    decay = _DECAYS[settings.name]
+
+    def factor(done: int) -> float:
+        return (done + 1) / warmup if done < warmup else decay((done - warmup) / max(steps - warmup, 1))
+
+    return LambdaLR(optimizer, factor)
+
+
+def check_optimizer(config: Config) -> None:
+    """Refuse an optimizer that cannot work, by taking a step with it on a toy model."""
+    target = config.optimizer["_target_"]
+    kind = locate(target)
+    if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+        raise UsageError(f"optimizer._target_={target} is not a torch.optim.Optimizer class.")
+    check_supported(kind)
+    accepted = inspect.signature(kind).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+        for key in sorted(config.optimizer.keys() - {"_target_", *accepted}):
+            advice = suggest(key, accepted) or f" Remove it with '~optimizer.{key}'."
+            raise UsageError(f"optimizer.{key} is not an argument of {kind.__name__}.{advice}")
+    toy = nn.Linear(2, 2)
+    toy(torch.ones(2)).sum().backward()
+    try:
+        optimizer = build_optimizer(config.optimizer, toy)
+        if kind.__module__.startswith("torch.optim"):  # others may run on a GPU only
+            optimizer.step()
+    except Exception as error:
+        raise UsageError(f"{kind.__name__} refuses the optimizer settings {config.optimizer}: {error}") from error

@@ -1,0 +1,178 @@
+"""Buckets: parameters laid end to end, so that one collective and one optimizer call serve them all.
+
+    flat      | weight A      | bias A |.| weight B          |..|     "." is padding
+    Bucket    every rank sums and updates all of it
+    CutBucket |  rank 0's share  |  rank 1's share  |  rank 2's |     element-wise optimizers
+    OwnedBucket   one rank sums and updates all of it                 optimizers that need whole matrices
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from easydp import _torch
+from easydp.parallel import collectives
+from easydp.parallel.collectives import Pending
+from easydp.parallel.ranks import Ranks
+
+BUCKET_BYTES = 25 * 2**20
+# A gradient this large travels alone and is not copied. On a GPU a copy is cheaper than another call.
+_ALONE_BYTES = {"cpu": 2**20}
+_ALIGN = 16  # elements; vectorised kernels need each tensor to start on such a boundary
+
+
+class Bucket:
+    """Parameters of one dtype whose summed gradient, the `share`, every rank holds whole."""
+
+    def __init__(self, ranks: Ranks, params: Sequence[Tensor], slices: int = 1) -> None:
+        self.ranks = ranks
+        self.params = list(params)
+        self.starts = [0, *accumulate(_round_up(p.numel(), _ALIGN) for p in params)]
+        self.starts[-1] = _round_up(self.starts[-1], _ALIGN * slices)
+        self.nbytes = self.starts[-1] * params[0].element_size()
+        self.strides = [torch.empty_like(p, device="meta").stride() for p in params]
+        # `targets` are what the optimizer updates here; target i is, or is part of, params[positions[i]].
+        self.positions = list(range(len(params)))
+        self.targets = list(params)
+
+        gaps = [end - start - p.numel() for p, (start, end) in zip(params, pairwise(self.starts), strict=True)]
+        self._padding = [(i + 1, params[i].new_zeros(gap)) for i, gap in enumerate(gaps) if gap][::-1]
+        self._permuted = [(i, p.dim_order()) for i, p in enumerate(params) if not p.is_contiguous()]
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One flat tensor from one per parameter, each in its parameter's memory order."""
+        parts = list(tensors)
+        for i, order in self._permuted:
+            parts[i] = parts[i].permute(order)
+        for i, padding in self._padding:
+            parts.insert(i, padding)
+        return _torch.flatten(parts)
+
+    def unpack(self, flat: Tensor) -> list[Tensor]:
+        """Views of `flat`, shaped like the parameters."""
+        base = flat.storage_offset()
+        slots = zip(self.params, self.strides, self.starts, strict=False)
+        return [flat.as_strided(p.shape, strides, base + start) for p, strides, start in slots]
+
+    def reduce(self, flat: Tensor) -> Pending:
+        """Start summing packed gradients over the ranks. The result is this rank's share."""
+        return collectives.all_reduce(self.ranks, flat)
+
+    def split(self, share: Tensor) -> list[Tensor]:
+        """Views of this rank's share, shaped like `targets`."""
+        return self.unpack(share)
+
+    def gather(self) -> Pending | None:
+        """Start fetching the weights that other ranks updated."""
+        return None
+
+
+class _ShardedBucket(Bucket):
+    """Its parameters become views of one flat tensor, so that a gather writes straight into them."""
+
+    def __init__(self, ranks: Ranks, params: Sequence[Tensor], slices: int = 1) -> None:
+        super().__init__(ranks, params, slices)
+        self.weights = params[0].new_zeros(self.starts[-1])
+        for p, view in zip(params, self.unpack(self.weights), strict=True):
+            p.data = view.copy_(p.detach())
+
+    def _check_in_place(self) -> None:
+        if self.params[0].data_ptr() != self.weights.data_ptr():
+            raise RuntimeError(
+                "A parameter was moved or converted after prepare_optimizer, so updates no longer reach it: "
+                "call .to(), .half() and the like before wrapping the model."
+            )
+
+
+class CutBucket(_ShardedBucket):
+    """Each rank updates an equal slice, which may cut through a parameter."""
+
+    def __init__(self, ranks: Ranks, params: Sequence[Tensor]) -> None:
+        super().__init__(ranks, params, ranks.world_size)
+        size = self.starts[-1] // ranks.world_size
+        low, high = ranks.rank * size, (ranks.rank + 1) * size
+        spans = [(max(s, low), min(s + p.numel(), high)) for p, s in zip(params, self.starts, strict=False)]
+        self.positions = [i for i, (start, end) in enumerate(spans) if start < end]
+        edges = [low, *(edge for i in self.positions for edge in spans[i]), high]
+        self._sizes = [end - start for start, end in pairwise(edges)]  # gap, target, gap, ..., gap
+        self.targets = self.split(self.weights[low:high])
+        # Where each target lies within its parameter.
+        self.spans = [slice(*(edge - self.starts[i] for edge in spans[i])) for i in self.positions]
+
+    def reduce(self, flat: Tensor) -> Pending:
+        return collectives.reduce_scatter(self.ranks, flat)
+
+    def split(self, share: Tensor) -> list[Tensor]:
+        return list(share.split_with_sizes(self._sizes)[1::2])
+
+    def gather(self) -> Pending:
+        self._check_in_place()
+        return collectives.all_gather(self.ranks, self.weights)
+
+
+class OwnedBucket(_ShardedBucket):
+    """One rank updates all of it."""
+
+    def __init__(self, ranks: Ranks, params: Sequence[Tensor], owner: int) -> None:
+        super().__init__(ranks, params)
+        self.owner = owner
+        if owner != ranks.rank:
+            self.positions, self.targets = [], []
+
+    def reduce(self, flat: Tensor) -> Pending:
+        return collectives.reduce(self.ranks, flat, self.owner)
+
+    def split(self, share: Tensor) -> list[Tensor]:
+        return self.unpack(share) if self.targets else []
+
+    def gather(self) -> Pending:
+        self._check_in_place()
+        return collectives.broadcast(self.weights, self.owner)
+
+
+Layout = Callable[[Ranks, Sequence[Tensor]], list[Bucket]]
+
+
+def replicated(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
+    return [Bucket(ranks, group) for group in _group(params, BUCKET_BYTES)]
+
+
+def cut(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
+    return [CutBucket(ranks, group) for group in _group(params, BUCKET_BYTES)]
+
+
+def owned(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
+    """Each bucket goes to the rank that owns least so far; a small model gets buckets small enough to share."""
+    limit = min(BUCKET_BYTES, sum(p.nbytes for p in params) // ranks.world_size)
+    load = [0] * ranks.world_size
+    buckets: list[Bucket] = []
+    for group in _group(params, limit):
+        owner = load.index(min(load))
+        buckets.append(OwnedBucket(ranks, group, owner))
+        load[owner] += buckets[-1].nbytes
+    return buckets
+
+
+def _group(params: Sequence[Tensor], limit: int) -> list[list[Tensor]]:
+    """Groups of at most `limit` bytes, in the order that backward is expected to complete them."""
+    groups: list[list[int]] = []
+    filling: dict[torch.dtype, list[int]] = {}
+    room: dict[torch.dtype, int] = {}
+    for i in reversed(range(len(params))):
+        p = params[i]
+        if p.nbytes >= min(limit, _ALONE_BYTES.get(p.device.type, limit)):
+            groups.append([i])
+            continue
+        if p.nbytes > room.get(p.dtype, -1):
+            groups.append([])
+            filling[p.dtype], room[p.dtype] = groups[-1], limit
+        filling[p.dtype].append(i)
+        room[p.dtype] -= p.nbytes
+    groups.sort(key=lambda group: -group[-1])
+    return [[params[i] for i in group] for group in groups]
+
+
+def _round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
