@@ -1,0 +1,129 @@
+"""Ranks on this machine, started and watched by torchrun's elastic agent."""
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from torch.distributed import TCPStore
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from easydp.cluster.devices import usable_cores
+from easydp.cluster.failures import RunFailed, root_cause
+from easydp.fast import cpu
+
+LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+AGENT_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+SHOW_CURSOR = "\x1b[?25h"
+
+
+def run_ranks(folder: Path, device_type: str, nproc: int, cpu_tuning: bool) -> None:
+    """Run `nproc` ranks on the config in `folder` until all have ended. Raises `RunFailed` unless all succeed."""
+    with (
+        _environment(_rank_environment(folder, device_type, nproc, cpu_tuning)),
+        _signal_handlers_restored(),
+        _stderr_to(folder / "logs" / "launcher.log"),
+        TemporaryDirectory(prefix="easydp-agent-") as scratch,
+    ):
+        store = _loopback_store()
+        agent = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=nproc,
+            run_id="easydp",
+            rdzv_backend="static",
+            rdzv_endpoint=f"{LOOPBACK}:{store.port}",
+            rdzv_configs={"rank": 0},
+            local_addr=LOOPBACK,
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(log_dir=scratch),
+        )
+        try:
+            elastic_launch(agent, sys.executable)("-u", "-m", "easydp.worker")
+        except SignalException as stop:
+            _tidy_terminal()
+            report = f"Interrupted by {stop.sigval.name}. The run so far is in {folder}"
+            raise RunFailed(report, 128 + stop.sigval, interrupted=True) from None
+        except ChildFailedError as error:
+            _tidy_terminal()
+            exits = {rank: (end.exitcode, float(end.timestamp)) for rank, end in error.failures.items()}
+            raise root_cause(folder, nproc, exits) from None
+        finally:
+            del store
+
+
+def _rank_environment(folder: Path, device_type: str, nproc: int, cpu_tuning: bool) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // nproc)),
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        **(cpu.environment() if device_type == "cpu" and cpu_tuning else {}),
+    }
+    # The folder is not an argument, because the agent expands `$` in those.
+    return {**defaults, **os.environ, "EASYDP_RUN_DIR": str(folder), "EASYDP_LAUNCHER_PID": str(os.getpid())}
+
+
+def _loopback_store() -> TCPStore:
+    """A store on a free port, which the agent then shares. One that it made itself would listen everywhere."""
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return TCPStore(
+        LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def _tidy_terminal() -> None:
+    """A rank that is killed under its progress bar leaves the cursor hidden, in the middle of a line."""
+    if sys.stdout.isatty():
+        with suppress(OSError):  # after SIGHUP the terminal is gone
+            print(SHOW_CURSOR, flush=True)
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Ranks inherit the launcher's environment, and the next job of a sweep must not inherit this one's."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+@contextmanager
+def _signal_handlers_restored() -> Iterator[None]:
+    """The agent installs handlers of its own and leaves them in place."""
+    before = {number: signal.getsignal(number) for number in AGENT_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _stderr_to(path: Path) -> Iterator[None]:
+    """Keep the agent's warnings, from Python and from C++, off the terminal."""
+    sys.stderr.flush()
+    terminal = os.dup(2)
+    with path.open("a") as log:
+        os.dup2(log.fileno(), 2)
+    try:
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(terminal, 2)
+        os.close(terminal)

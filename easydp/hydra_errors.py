@@ -1,0 +1,71 @@
+"""Hydra's and OmegaConf's errors, reworded to name the key, the nearest valid one and what to do."""
+
+import re
+from dataclasses import asdict
+from importlib.resources import files
+
+from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf import DictConfig
+from omegaconf.errors import (
+    GrammarParseError,
+    InterpolationResolutionError,
+    OmegaConfBaseException,
+    ValidationError,
+)
+
+from easydp.config import Config
+from easydp.config_file import flatten
+from easydp.errors import suggest
+
+# The keys of these sections depend on the option chosen, so the schema does not list them.
+OPEN_SECTIONS = ("recipe", "optimizer")
+
+
+def explain(error: Exception) -> str:
+    """A message of a few lines for an error raised while composing a config."""
+    text = str(error).strip()
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+
+    if isinstance(error, OverrideParseException) or type(error).__name__ == "LexerNoViableAltException":
+        return _unreadable(error)
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        return f"{group}={option} is not one of {', '.join(error.options)}.{suggest(option, error.options)}"
+    if override := re.match(r"Could not override '([^']*)'", text):
+        return _unknown_key(override[1], cause)
+    if isinstance(cause, OmegaConfBaseException):
+        reason = str(cause).splitlines()[0].rstrip(".")
+        where = cause.full_key or text.splitlines()[0]
+        if isinstance(cause, InterpolationResolutionError | GrammarParseError):
+            return f"{where}: {reason}. To keep ${{...}} as text, write \\${{...}} inside quotes."
+        if isinstance(cause, ValidationError):
+            return f"{where} has a value of the wrong type: {reason}. --help shows each key's default."
+        if cause.full_key and re.match(r"Key '.*' (is )?not in", reason):
+            return _unknown_key(cause.full_key, cause)
+        return f"{where}: {reason}."
+    return text.split("\nConfig search path:")[0].strip()
+
+
+def _unreadable(error: Exception) -> str:
+    found = getattr(error, "override", None) or str(error).splitlines()[0]
+    return (
+        f"Cannot read the override {found}: write key=value. A value with commas, brackets, = or other "
+        "special characters needs quotes that survive the shell, as in \"data.train='a, b.txt'\"."
+    )
+
+
+def _unknown_key(key: str, cause: BaseException | None) -> str:
+    section, _, name = key.rpartition(".")
+    valid = [known for known, _ in flatten(asdict(Config()))] + ["optimizer.lr"]
+    valid += [entry.name for entry in files("easydp.configs").iterdir() if entry.is_dir()]
+    siblings = getattr(cause, "parent_node", None)
+    if section in OPEN_SECTIONS and isinstance(siblings, DictConfig):
+        names = [str(sibling) for sibling in siblings]
+        return (
+            f"{key} is not a key of this {section}, which has {', '.join(names)}.{suggest(name, names)} "
+            f"To add it, write +{key}=VALUE."
+        )
+
+    same_name = [known for known in valid if known.rpartition(".")[2] == name and known != key]
+    hint = suggest(key, same_name) or (f" Did you mean {same_name[0]}?" if same_name else "")
+    return f"{key} is not a config key.{hint or suggest(key, valid)} --help lists them all."

@@ -1,0 +1,158 @@
+"""The command line: `python -m easydp.launch recipe=bert key=value ...`.
+
+Checks run cheapest first. torch is imported only for a config that has passed those that do not need it,
+and a run's folder is made only when nothing is left to refuse.
+"""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from easydp import run_folder
+from easydp.checks import check_values
+from easydp.cluster.devices import choose_ranks
+from easydp.cluster.failures import RunFailed
+from easydp.config import Config
+from easydp.config_file import from_dict
+from easydp.errors import UsageError
+from easydp.hydra_errors import explain
+from easydp.paths import locate_paths
+from easydp.settings import resolve
+from easydp.targets import locate
+
+CONFIG_MODULE = "easydp.configs"
+HYDRA_VERSION = "1.3"
+CONFIG_ERRORS = (HydraException, OmegaConfBaseException, YAMLError, ValueError)
+REFUSED = 2
+
+ConfigStore.instance().store(name="schema", node=Config)
+
+
+def compose(overrides: Sequence[str]) -> Config:
+    """The checked config for these overrides, with the values left to `easydp.settings.resolve` still open."""
+    try:
+        with hydra.initialize_config_module(CONFIG_MODULE, version_base=HYDRA_VERSION):
+            composed = hydra.compose("config", list(overrides))
+    except CONFIG_ERRORS as error:
+        raise UsageError(explain(error)) from error
+    return _checked(composed)
+
+
+def launch(config: Config) -> Path:
+    """Train to the end and return the run's folder. Raises `UsageError` before ranks start, else `RunFailed`."""
+    if "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ:
+        raise UsageError(
+            "This process is already a rank of torchrun or another launcher (LOCAL_RANK or TORCHELASTIC_RUN_ID "
+            "is set), and easydp starts its own: run `python -m easydp.launch launch.nproc=N` directly."
+        )
+    if config.run.dir is not None:
+        run_folder.check_free(Path(config.run.dir))
+    device_type, nproc = choose_ranks(config.launch.nproc)
+    config = resolve(config, device_type, nproc)
+
+    from easydp.cluster.local import run_ranks
+    from easydp.optim.build import check_optimizer
+    from easydp.recipe import Recipe
+
+    check_optimizer(config)
+    target = config.recipe["_target_"]
+    recipe_class = locate(target)
+    if not (isinstance(recipe_class, type) and issubclass(recipe_class, Recipe)):
+        raise UsageError(f"recipe._target_={target} is not a recipe: name a subclass of easydp.Recipe.")
+    recipe_class(config).check()
+
+    folder = run_folder.create(config)
+    try:
+        run_ranks(folder, device_type, nproc, cpu_tuning=config.fast.cpu_tuning)
+    except BaseException as error:
+        interrupted = (
+            error.interrupted if isinstance(error, RunFailed) else isinstance(error, KeyboardInterrupt)
+        )
+        run_folder.record_end(folder, "interrupted" if interrupted else "failed", nproc)
+        raise
+    return folder
+
+
+def main() -> int:
+    """Run the command line and return its exit status."""
+    statuses = [0]
+    wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
+
+    @hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base=HYDRA_VERSION)
+    def job(composed: DictConfig) -> None:
+        try:
+            with chdir(HydraConfig.get().runtime.cwd):
+                launch(_placed(_checked(composed)))
+        except UsageError as error:
+            statuses.append(_refuse(str(error), wants_traceback))
+        except RunFailed as failure:
+            print(failure, file=sys.stderr)
+            if failure.interrupted:
+                sys.exit(failure.exit_status)  # the rest of a sweep stops too
+            statuses.append(failure.exit_status)
+        except Exception:  # a bug, perhaps in the user's recipe: it must not pass for a config error below
+            traceback.print_exc()
+            statuses.append(1)
+
+    # Hydra's sweeper insists on a folder for its own files; configs/config.yaml points it here.
+    with TemporaryDirectory(prefix="easydp-sweep-") as scratch:
+        # Without HYDRA_FULL_ERROR, Hydra prints an error itself and exits.
+        os.environ.update(EASYDP_SWEEP_SCRATCH=scratch, HYDRA_FULL_ERROR="1")
+        try:
+            job()
+        except CONFIG_ERRORS as error:
+            return _refuse(explain(error), wants_traceback)
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return 128 + signal.SIGINT
+    return max(statuses)
+
+
+def _checked(composed: DictConfig) -> Config:
+    try:
+        values = OmegaConf.to_container(composed, resolve=True)
+    except OmegaConfBaseException as error:
+        raise UsageError(explain(error)) from error
+    config = from_dict(cast(dict[str, Any], values))
+    check_values(config)
+    locate_paths(config)
+    return config
+
+
+def _placed(config: Config) -> Config:
+    """Give each job of a sweep a folder of its own, and honour Hydra's keys for choosing a folder."""
+    settings = HydraConfig.get()
+    if settings.mode == RunMode.MULTIRUN:
+        if config.run.dir is not None:
+            config.run.dir = str(Path(config.run.dir, str(settings.job.num)))
+        elif settings.sweep.dir != os.environ["EASYDP_SWEEP_SCRATCH"]:
+            config.run.dir = settings.runtime.output_dir
+    elif config.run.dir is None and settings.run.dir != ".":
+        config.run.dir = settings.runtime.output_dir
+    return config
+
+
+def _refuse(message: str, with_traceback: bool) -> int:
+    if with_traceback:
+        traceback.print_exc()
+    print(f"error: {message}", file=sys.stderr)
+    return REFUSED
+
+
+if __name__ == "__main__":
+    sys.exit(main())
