@@ -1,0 +1,86 @@
+"""What the user sees of a run: its set-up, its progress, its evaluations and its result."""
+
+from typing import Any
+
+from easydp.callbacks.base import Callback, Record, Run
+from easydp.callbacks.output import Output
+from easydp.callbacks.progress import Bar, Lines, Pace, duration
+
+_WITHHELD = {
+    "train/skipped": "the step was skipped",
+    "train/partial": "the weights that it touched were not updated",
+}
+_MAX_WARNINGS = 5
+
+
+class ConsoleReport(Callback):
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._pace = Pace(0)
+        self._progress: Bar | Lines = Lines(output, self._pace)
+        self._loss_before: float | None = None
+        self._last_evaluation: Record | None = None
+        self._withheld = 0
+
+    def on_start(self, run: Run) -> None:
+        if run.rank != 0:
+            return
+        for label, text in run.description.items():
+            self._output.line(label, text)
+        self._output.console.line()
+        self._pace.steps = run.steps
+        if self._output.is_terminal and run.steps:
+            self._progress = Bar(self._output, self._pace)
+
+    def on_metrics(self, run: Run, records: list[Record]) -> None:
+        if run.rank != 0:
+            return
+        newest = max((record["step"] for record in records if "train/loss" in record), default=None)
+        for record in records:
+            if "train/loss" in record:
+                self._pace.add(record)
+                self._progress.show(int(record["step"]), is_newest=record["step"] == newest)
+                self._warn_if_withheld(record)
+            elif "eval/loss" in record:
+                self._evaluated(record)
+
+    def on_end(self, run: Run, summary: dict[str, Any]) -> None:
+        if run.rank != 0:
+            return
+        self._progress.close()
+        self._output.console.line()
+        status = summary["status"]
+        outcome = f"{summary.get('steps', 0):,} of {run.steps:,} steps"
+        if self._pace.seconds:
+            speed = self._pace.tokens / self._pace.seconds
+            outcome += f" in {duration(self._pace.seconds)}, {speed:,.0f} tokens/s"
+        if peak := summary.get("peak_memory_bytes"):
+            outcome += f", peak memory {peak / 2**30:.2f} GiB per rank"
+        self._output.line(status, outcome, "bold green" if status == "finished" else "bold red")
+        if self._withheld:
+            self._warn(f"the gradient was not finite in {self._withheld:,} of these steps")
+        if (last := self._last_evaluation) and last["step"]:
+            before = "" if self._loss_before is None else f"{self._loss_before:.4f} -> "
+            self._output.line("held-out", f"loss {before}{last['eval/loss']:.4f}")
+        if summary.get("model"):
+            self._output.line("saved", str(summary["model"]))
+
+    def _evaluated(self, record: Record) -> None:
+        self._last_evaluation = record
+        if record["step"] == 0:
+            self._loss_before = record["eval/loss"]
+        self._output.line(
+            "held-out",
+            f"loss {record['eval/loss']:.4f} at step {record['step']} ({record['eval/examples']:,} rows)",
+        )
+
+    def _warn_if_withheld(self, record: Record) -> None:
+        for key, effect in _WITHHELD.items():
+            if record.get(key):
+                self._withheld += 1
+                if self._withheld <= _MAX_WARNINGS:
+                    more = "; any more are only counted" if self._withheld == _MAX_WARNINGS else ""
+                    self._warn(f"step {record['step']}: a gradient was not finite, so {effect}{more}")
+
+    def _warn(self, text: str) -> None:
+        self._output.line("warning", text, "bold yellow")
