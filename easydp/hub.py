@@ -94,9 +94,10 @@ def explain(name: str, error: Exception) -> UsageError:
         advice = _nearest(name) or " For a private model, run `hf auth login`."
         return UsageError(f"model.name={name} is neither a folder nor a model on the hub.{advice}")
     if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError):
+        advice = _nearest(name) or " Check the name and the connection."
         return UsageError(
             f"model.name={name} is not a folder, is not downloaded, and the hub could not be reached or "
-            f"refused it.{_nearest(name) or ' Check the name and the connection.'} model=tiny needs no network."
+            f"refused it.{advice} model=tiny needs no network."
         )
     return UsageError(f"model.name={name} cannot be loaded: {first_line(error)}")
 

@@ -114,6 +114,8 @@ def save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Pat
         with hub.quiet():
             model.save_pretrained(partial)
             tokenizer.save_pretrained(partial)
+        for weights in partial.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+            shutil.copymode(partial / "config.json", weights)
         if folder.exists():
             shutil.rmtree(older, ignore_errors=True)
             folder.rename(older)
