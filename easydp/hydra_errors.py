@@ -26,11 +26,13 @@ def explain(error: Exception) -> str:
     text = str(error).strip()
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
 
-    if isinstance(error, OverrideParseException) or type(error).__name__ == "LexerNoViableAltException":
-        return _unreadable(error)
+    if isinstance(error, OverrideParseException):
+        return _unreadable(error.override)
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
         return f"{group}={option} is not one of {', '.join(error.options)}.{suggest(option, error.options)}"
+    if text.startswith("Config group override must be"):
+        return "A group takes the name of an option, not null or a number: logger=none turns the logger off."
     if override := re.match(r"Could not override '([^']*)'", text):
         return _unknown_key(override[1], cause)
     if isinstance(cause, OmegaConfBaseException):
@@ -46,10 +48,9 @@ def explain(error: Exception) -> str:
     return text.split("\nConfig search path:")[0].strip()
 
 
-def _unreadable(error: Exception) -> str:
-    found = getattr(error, "override", None) or str(error).splitlines()[0]
+def _unreadable(override: str) -> str:
     return (
-        f"Cannot read the override {found}: write key=value. A value with commas, brackets, = or other "
+        f"Cannot read the override {override}: write key=value. A value with commas, brackets, = or other "
         "special characters needs quotes that survive the shell, as in \"data.train='a, b.txt'\"."
     )
 

@@ -44,7 +44,7 @@ ConfigStore.instance().store(name="schema", node=Config)
 
 
 def compose(overrides: Sequence[str]) -> Config:
-    """The checked config for these overrides, with the values left to `easydp.settings.resolve` still open."""
+    """The checked config for these overrides, before `easydp.settings.resolve` fills in what is open."""
     try:
         with hydra.initialize_config_module(CONFIG_MODULE, version_base=HYDRA_VERSION):
             composed = hydra.compose("config", list(overrides))
@@ -54,11 +54,11 @@ def compose(overrides: Sequence[str]) -> Config:
 
 
 def launch(config: Config) -> Path:
-    """Train to the end and return the run's folder. Raises `UsageError` before ranks start, else `RunFailed`."""
-    if "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ:
+    """Train, and return the run's folder. Raises `UsageError` before ranks start, and `RunFailed` after."""
+    if "LOCAL_RANK" in os.environ:
         raise UsageError(
-            "This process is already a rank of torchrun or another launcher (LOCAL_RANK or TORCHELASTIC_RUN_ID "
-            "is set), and easydp starts its own: run `python -m easydp.launch launch.nproc=N` directly."
+            "This process is already a rank of torchrun or another launcher (LOCAL_RANK is set), and easydp "
+            "starts its own ranks: run `python -m easydp.launch launch.nproc=N` directly."
         )
     if config.run.dir is not None:
         run_folder.check_free(Path(config.run.dir))

@@ -11,14 +11,16 @@ from pathlib import Path
 from easydp.config import Config
 from easydp.config_file import save_config
 from easydp.errors import UsageError
-from easydp.paths import nearest_existing
 
 RUN_FILES = ("config.yaml", "metrics.jsonl", "summary.json", "model")
 
 
 def check_free(folder: Path) -> None:
     """Raise `UsageError` unless a new run can be written to `folder`."""
-    existing = nearest_existing(folder)
+    try:
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+    except OSError as error:
+        raise UsageError(f"run.dir={folder} cannot be used ({error.strerror}): choose another.") from None
     if not existing.is_dir():
         raise UsageError(f"run.dir={folder} cannot be a folder, as {existing} is a file: choose another.")
     if not os.access(existing, os.W_OK | os.X_OK):

@@ -84,7 +84,7 @@ def launch(*arguments: str, cwd: Path, env: dict[str, str] | None = None) -> Res
 
 
 def train(run_dir: Path, *overrides: str, env: dict[str, str] | None = None) -> RunFolder:
-    """Train the tiny model into `run_dir`, and fail the test unless that works. W&B is off unless asked for."""
+    """Train the tiny model into `run_dir`, or fail the test. W&B is off unless asked for."""
     run_dir.parent.mkdir(parents=True, exist_ok=True)
     arguments = ["model=tiny", "logger=none", f"run.dir='{run_dir}'", *overrides]
     result = launch(*arguments, cwd=run_dir.parent, env=env)

@@ -25,7 +25,7 @@ SHOW_CURSOR = "\x1b[?25h"
 
 
 def run_ranks(folder: Path, device_type: str, nproc: int, cpu_tuning: bool) -> None:
-    """Run `nproc` ranks on the config in `folder` until all have ended. Raises `RunFailed` unless all succeed."""
+    """Run `nproc` ranks on the config in `folder` to their end. Raises `RunFailed` unless all succeed."""
     with (
         _environment(_rank_environment(folder, device_type, nproc, cpu_tuning)),
         _signal_handlers_restored(),
@@ -71,7 +71,7 @@ def _rank_environment(folder: Path, device_type: str, nproc: int, cpu_tuning: bo
 
 
 def _loopback_store() -> TCPStore:
-    """A store on a free port, which the agent then shares. One that it made itself would listen everywhere."""
+    """A store on a free port, for the agent to share. One that it made itself would listen everywhere."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     return TCPStore(
