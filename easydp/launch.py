@@ -91,12 +91,13 @@ def launch(config: Config) -> Path:
 def main() -> int:
     """Run the command line and return its exit status."""
     statuses = [0]
+    typed_in = Path.cwd()
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
     @hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base=HYDRA_VERSION)
     def job(composed: DictConfig) -> None:
         try:
-            with chdir(HydraConfig.get().runtime.cwd):
+            with chdir(typed_in):  # undoes hydra.job.chdir
                 launch(_placed(_checked(composed)))
         except UsageError as error:
             statuses.append(_refuse(str(error), wants_traceback))
