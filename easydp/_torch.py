@@ -32,14 +32,28 @@ def report_overflow(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimiz
 
 
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor], longest: tuple[int, int], p: float, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    p: float,
+    scale: float,
 ) -> Tensor:
     """FlashAttention over concatenated rows, (tokens, heads, size). The public `varlen_attn` has no dropout."""
-    return torch.ops.aten._flash_attention_forward(q, k, v, *offsets, *longest, p, False, False, scale=scale)[0]
+    return torch.ops.aten._flash_attention_forward(q, k, v, *offsets, *longest, p, False, False, scale=scale)[
+        0
+    ]
 
 
 def efficient_attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor], longest: tuple[int, int], p: float, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    p: float,
+    scale: float,
 ) -> Tensor:
     """As `flash_attention`, by the memory-efficient kernel, which also takes fp32 and older cards."""
     for_backward = q.requires_grad or k.requires_grad or v.requires_grad

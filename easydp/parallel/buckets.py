@@ -1,9 +1,9 @@
 """Buckets: parameters laid end to end, so that one collective and one optimizer call serve them all.
 
-    flat      | weight A      | bias A |.| weight B          |..|     "." is padding
-    Bucket    every rank sums and updates all of it
-    CutBucket |  rank 0's share  |  rank 1's share  |  rank 2's |     element-wise optimizers
-    OwnedBucket   one rank sums and updates all of it                 optimizers that need whole matrices
+flat      | weight A      | bias A |.| weight B          |..|     "." is padding
+Bucket    every rank sums and updates all of it
+CutBucket |  rank 0's share  |  rank 1's share  |  rank 2's |     element-wise optimizers
+OwnedBucket   one rank sums and updates all of it                 optimizers that need whole matrices
 """
 
 from collections.abc import Callable, Sequence
@@ -37,7 +37,9 @@ class Bucket:
         self.positions = list(range(len(params)))
         self.targets = list(params)
 
-        gaps = [end - start - p.numel() for p, (start, end) in zip(params, pairwise(self.starts), strict=True)]
+        gaps = [
+            end - start - p.numel() for p, (start, end) in zip(params, pairwise(self.starts), strict=True)
+        ]
         self._padding = [(i + 1, params[i].new_zeros(gap)) for i, gap in enumerate(gaps) if gap][::-1]
         self._permuted = [(i, p.dim_order()) for i, p in enumerate(params) if not p.is_contiguous()]
 

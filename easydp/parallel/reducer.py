@@ -149,7 +149,9 @@ class Reducer:
         elif consumer := self._consumer():
             consumer(bucket, share, used)
         else:
-            raise RuntimeError("The optimizer that prepare_optimizer returned is gone: keep it, and step that one.")
+            raise RuntimeError(
+                "The optimizer that prepare_optimizer returned is gone: keep it, and step that one."
+            )
 
 
 def _on_gradient(reducer: weakref.ref[Reducer], index: int, _param: Tensor) -> None:

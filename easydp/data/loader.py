@@ -1,0 +1,84 @@
+"""This rank's micro-batches for each step, prepared ahead of it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from easydp.config import Config
+from easydp.data.batch import Batch, Dataset, Seeds
+from easydp.data.keys import Use, derive
+from easydp.data.order import Indices, Order, split_by_cost, split_by_count
+from easydp.nested import map_tensors, to_device
+from easydp.parallel.ranks import Ranks
+
+_AHEAD = 2
+
+
+@dataclass
+class Work:
+    """This rank's part of one batch. It may hold no micro-batch."""
+
+    batches: list[Batch]
+    seeds: list[int]  # for dropout, one per micro-batch
+    counts: torch.Tensor  # labelled items, tokens and rows
+
+
+class Loader:
+    """Every rank works out the same micro-batches from the seed, and collates only its own."""
+
+    def __init__(
+        self, rows: Dataset, collate: Callable[[list, Seeds], Batch], config: Config, ranks: Ranks
+    ) -> None:
+        batch_size, micro_batch_size = config.train.batch_size, config.train.micro_batch_size
+        assert batch_size and micro_batch_size, "the config has not been through settings.resolve"
+        self.rows, self.collate, self.ranks = rows, collate, ranks
+        self.order = Order(len(rows), batch_size, config.train.seed)
+        self.micro_batches = math.ceil(batch_size / micro_batch_size)
+        self._split = split_by_cost if config.fast.balance else split_by_count
+
+    def training(self, steps: range) -> Iterator[Work]:
+        def prepare(step: int) -> Work:
+            return self._prepare(self.order.batch(step), (Use.TRAIN_ROW, step))
+
+        return self._ahead(partial(prepare, step) for step in steps)
+
+    def evaluation(self) -> Iterator[Work]:
+        """Each row once, on one rank, with the same randomness in every evaluation."""
+        size = self.order.batch_size
+        batches = np.split(np.arange(len(self.rows)), range(size, len(self.rows), size))
+        return self._ahead(partial(self._prepare, batch, (Use.EVAL_ROW, 0)) for batch in batches)
+
+    def _prepare(self, batch: Indices, key: tuple[Use, int]) -> Work:
+        use, step = key
+        parts = self._split(self.rows.costs[batch], self.micro_batches)
+        own = np.arange(self.ranks.rank, len(parts), self.ranks.world_size)
+        batches = []
+        for indices in (batch[parts[i]] for i in own):
+            rows = [self.rows[index] for index in indices.tolist()]
+            batches.append(self.collate(rows, derive(self.order.seed, use, step, indices)))
+        counts = [
+            sum(b.items for b in batches),
+            sum(b.tokens for b in batches),
+            sum(len(parts[i]) for i in own),
+        ]
+        work = Work(batches, derive(self.order.seed, Use.DROPOUT, step, own).tolist(), torch.tensor(counts))
+        if self.ranks.device.type != "cuda":
+            return work
+        with torch.cuda.device(self.ranks.device):  # a new thread would otherwise open a context on card 0
+            return map_tensors(torch.Tensor.pin_memory, work)
+
+    def _ahead(self, jobs: Iterable[Callable[[], Work]]) -> Iterator[Work]:
+        with ThreadPoolExecutor(1, "easydp-data") as thread:
+            queue: deque[Future[Work]] = deque()
+            for job in jobs:
+                queue.append(thread.submit(job))
+                if len(queue) > _AHEAD:
+                    yield to_device(queue.popleft().result(), self.ranks.device)
+            while queue:
+                yield to_device(queue.popleft().result(), self.ranks.device)

@@ -1,0 +1,46 @@
+"""The loop's lines of the start-up summary."""
+
+import torch
+
+from easydp.config import Config
+from easydp.data.loader import Loader
+from easydp.optim.hooked import HookedOptimizer
+
+
+def describe_loop(config: Config, loader: Loader, optimizer: HookedOptimizer, steps: int) -> dict[str, str]:
+    train, ranks = config.train, loader.ranks
+    if ranks.device.type == "cuda":
+        hardware = torch.cuda.get_device_name(ranks.device)
+    else:
+        hardware = f"CPU, {_count(torch.get_num_threads(), 'thread')}" + " each" * (ranks.world_size > 1)
+    layout = [f"{_count(ranks.world_size, 'rank')} on {hardware}", train.precision]
+    if ranks.world_size > 1:
+        sharded = config.parallel.shard == "optimizer"
+        layout += [
+            str(ranks.backend),
+            "gradients and optimizer state sharded" if sharded else "nothing sharded",
+        ]
+    if train.compile:
+        layout.append("compiled")
+
+    batch = f"{_count(loader.order.batch_size, 'row')} a step in {_count(loader.micro_batches, 'micro-batch', 'es')}"
+    if idle := -loader.micro_batches % ranks.world_size:
+        batch += f"; {_count(idle, 'rank')} will idle for a pass (see train.micro_batch_size)"
+
+    name = config.optimizer["_target_"].rpartition(".")[2]
+    if optimizer.updates_at_once:
+        update = "no clipping, so each bucket is updated during backward"
+    elif train.clip_norm is None:
+        update = "no clipping, updated after backward"
+    else:
+        update = f"clipped at {train.clip_norm:g}, so updated after backward"
+    return {
+        "layout": ", ".join(layout),
+        "batch": batch,
+        "length": f"{_count(steps, 'step')} ({steps / loader.order.steps_per_epoch:.2f} epochs), seed {train.seed}",
+        "update": f"{name}, lr {optimizer.defaults['lr']:g}, {config.schedule.name} schedule; {update}",
+    }
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{plural * (number != 1)}"

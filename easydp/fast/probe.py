@@ -1,0 +1,113 @@
+"""Finds, by trying them on the model itself, which parts of the fast path give the stock result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from easydp.config import FastConfig
+from easydp.data.masking import MaskedRows
+from easydp.fast import cpu, kernels
+from easydp.fast.kernels import Kernel
+from easydp.fast.masked_lm import MaskedLM, Parts
+from easydp.fast.packed import NotServed
+from easydp.nested import to_device
+
+_TOLERANCE = 5e-5  # of the largest logit, in fp32
+
+
+def speed_up(lm: MaskedLM, sample: MaskedRows, wanted: FastConfig, dtype: torch.dtype, compiled: bool) -> str:
+    """Switch on each wanted part that is exact on `sample`, and describe the result for the summary.
+
+    `sample` should hold a short row and then the longest. `dtype` is the one that attention will run in.
+    """
+    device = next(lm.parameters()).device
+    shapes: list[torch.Size] = []
+
+    def watched(q: Tensor, *rest: Any) -> Tensor:
+        shapes.append(q.shape[1:])
+        return kernels.row_by_row(q, *rest)
+
+    with torch.no_grad(), _unsettled(lm):
+        parts, refused = _exact_parts(lm, sample, wanted, watched, device)
+    path = "padded"
+    if parts.kernel:
+        kernel, name = _kernel(device, dtype, shapes[0], compiled, wanted.cpu_tuning)
+        parts, path = replace(parts, kernel=kernel), f"padding-free ({name})"
+    lm.use(parts)
+    narrowed = ["head"] * parts.masked_head + ["last layer"] * parts.trim_last_layer
+    return "; ".join(
+        [f"{path}, {' and '.join(narrowed)} on masked tokens only" if narrowed else path, *refused]
+    )
+
+
+def _exact_parts(
+    lm: MaskedLM, sample: MaskedRows, wanted: FastConfig, kernel: Kernel, device: torch.device
+) -> tuple[Parts, list[str]]:
+    def logits(parts: Parts) -> Tensor:
+        lm.use(parts)
+        return lm.logits(to_device(lm.collate(sample, verify=True), device))
+
+    def objection(parts: Parts) -> str | None:
+        try:
+            if not (logits(parts) - expected).abs().max() <= _TOLERANCE * expected.abs().max():
+                raise NotServed("its output would change")
+        except Exception as error:  # model code that meets input it was not written for may raise anything
+            return str(error).strip().partition("\n")[0]
+        return None
+
+    everything = Parts(
+        kernel if wanted.packed else None, wanted.masked_head, wanted.packed and wanted.trim_last_layer
+    )
+    if everything == Parts():
+        return everything, []
+    expected = logits(Parts())
+    if objection(everything) is None:
+        return everything, []
+    parts, refused = Parts(), []
+    for field, without in (
+        ("kernel", "rows cannot be packed"),
+        ("masked_head", "the head runs on all tokens"),
+        ("trim_last_layer", "the last layer runs on all tokens"),
+    ):
+        trial = replace(parts, **{field: getattr(everything, field)})
+        if trial == parts or (trial.trim_last_layer and not trial.kernel):
+            continue
+        if reason := objection(trial):
+            refused.append(f"{without} for this model: {reason}")
+        else:
+            parts = trial
+    return parts, refused
+
+
+def _kernel(
+    device: torch.device, dtype: torch.dtype, shape: torch.Size, compiled: bool, tuned: bool
+) -> tuple[Kernel, str]:
+    if device.type == "cuda":
+        return kernels.choose_gpu_kernel(device, dtype, *shape)
+    if compiled:  # a loop over rows would be compiled again for each set of lengths
+        return kernels.pad_inside, "padded inside attention only"
+    return partial(
+        kernels.row_by_row, dropout=cpu.dropout
+    ) if tuned else kernels.row_by_row, "attention row by row"
+
+
+@contextmanager
+def _unsettled(model: nn.Module) -> Iterator[None]:
+    """Dropout off, and noise on the norms and biases: at their initial ones and zeros, a missed one would not show."""
+    generator = torch.Generator().manual_seed(0)
+    saved = {p: p.clone() for p in model.parameters() if p.dim() <= 1}
+    training = model.training
+    model.eval()
+    try:
+        for p in saved:
+            p.add_(torch.randn(p.shape, generator=generator).to(p), alpha=0.05)
+        yield
+    finally:
+        for p, value in saved.items():
+            p.copy_(value)
+        model.train(training)

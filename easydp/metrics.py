@@ -1,0 +1,99 @@
+"""Keeps each step's figures on the device, and fetches them in batches."""
+
+import math
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from easydp.callbacks.base import Record
+
+FETCH_SECONDS = 1.0
+
+Moment = float | torch.cuda.Event
+
+
+@dataclass(frozen=True)
+class _Step:
+    number: int
+    lr: float
+    values: tuple[Tensor, Tensor, Tensor]  # loss, gradient norm and tokens, each already over all ranks
+    start: Moment
+    end: Moment
+
+
+class StepLog:
+    """`add` reads nothing from the device. `fetch` reads it once, and needs no other rank."""
+
+    def __init__(self, device: torch.device, withheld_key: str) -> None:
+        self._device = device
+        self._withheld_key = withheld_key  # marks a step whose gradient was not finite
+        self._steps: list[_Step] = []
+        self._fetched = -math.inf
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Leave the time since the last step, such as an evaluation's, out of the next one."""
+        self._last = self._now()
+
+    def add(self, number: int, lr: float, loss: Tensor, grad_norm: Tensor, tokens: Tensor) -> None:
+        start, self._last = self._last, self._now()
+        self._steps.append(_Step(number, lr, (loss, grad_norm, tokens), start, self._last))
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._fetched >= FETCH_SECONDS
+
+    def fetch(self) -> list[Record]:
+        steps, self._steps = self._steps, []
+        if not steps:
+            return []
+        columns = [
+            torch.stack(column).double() for column in zip(*(step.values for step in steps), strict=True)
+        ]
+        records = []
+        for step, (loss, grad_norm, tokens) in zip(steps, torch.stack(columns, dim=1).tolist(), strict=True):
+            seconds = _seconds(step.start, step.end)
+            record = {
+                "step": step.number,
+                "train/loss": loss,
+                "train/lr": step.lr,
+                "train/grad_norm": grad_norm,
+                "train/tokens": int(tokens),
+                "perf/step_s": seconds,
+                "perf/tokens_per_s": tokens / seconds,
+            }
+            records.append(record if math.isfinite(grad_norm) else {**record, self._withheld_key: 1})
+        self._fetched = time.monotonic()
+        return records
+
+    def _now(self) -> Moment:
+        """The host runs ahead of a GPU, so there the end of a step is an event in the stream."""
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+def _seconds(start: Moment, end: Moment) -> float:
+    if isinstance(start, float) and isinstance(end, float):
+        return end - start
+    assert not isinstance(start, float) and not isinstance(end, float)
+    return start.elapsed_time(end) / 1000
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """On CUDA the most that tensors took; on a CPU this process's peak resident size."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # On Linux, getrusage would count the launcher's memory from before this process was started.
+    if (status := Path("/proc/self/status")).exists():
+        for line in status.read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,41 @@
+"""Tensors inside dicts, lists, tuples and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor. A container in which nothing changed is not copied."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    store: Callable[[Any, Any, Any], None]
+    if isinstance(value, MutableMapping):
+        entries, store = dict(value), type(value).__setitem__
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        entries = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        store = object.__setattr__  # frozen ones too
+    else:
+        return value
+    changed = {key: new for key, old in entries.items() if (new := map_tensors(function, old)) is not old}
+    if changed:
+        value = copy.copy(value)
+        for key, new in changed.items():
+            store(value, key, new)
+    return value
+
+
+def to_device(value: T, device: torch.device) -> T:
+    """Copies to a GPU do not block the host; a copy back must, or it could be read too early."""
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), value)
