@@ -16,7 +16,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from easydp.cluster.devices import usable_cores
 from easydp.cluster.failures import RunFailed, root_cause
-from easydp.fast import cpu
+from easydp.fast.cpu import environment as allocator_environment
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -64,7 +64,7 @@ def _rank_environment(folder: Path, device_type: str, nproc: int, cpu_tuning: bo
         "OMP_NUM_THREADS": str(max(1, usable_cores() // nproc)),
         "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
-        **(cpu.environment() if device_type == "cpu" and cpu_tuning else {}),
+        **(allocator_environment() if device_type == "cpu" and cpu_tuning else {}),
     }
     # The folder is not an argument, because the agent expands `$` in those.
     return {**defaults, **os.environ, "EASYDP_RUN_DIR": str(folder), "EASYDP_LAUNCHER_PID": str(os.getpid())}
