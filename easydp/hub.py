@@ -6,7 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -57,8 +59,35 @@ def quiet() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
-def locate(name: str) -> str:
-    """What to give `from_pretrained`: a folder that holds a config, or a name that the hub may know."""
+def load(loader: Any, name: str, **options: Any) -> Any:
+    """`loader.from_pretrained`: quiet, with no remote code, and with no wait for a hub that is down."""
+    source = _locate(name)
+    with quiet():
+        if not Path(source).is_dir() and not _hub_answers(source):
+            # By its folder in the cache: given a name, transformers asks the hub despite `local_files_only`.
+            source = str(
+                Path(huggingface_hub.hf_hub_download(source, "config.json", local_files_only=True)).parent
+            )
+        return loader.from_pretrained(source, trust_remote_code=False, **options)
+
+
+@cache
+def _hub_answers(name: str) -> bool:
+    """One try. The client would retry each file in turn, for minutes, even if all are downloaded."""
+    try:
+        url = huggingface_hub.hf_hub_url(name, "config.json")
+        huggingface_hub.get_hf_file_metadata(url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+    except hub_errors.HfHubHTTPError as error:
+        return error.response.status_code < 500
+    except hub_errors.HFValidationError:
+        raise
+    except Exception:  # the HTTP client's errors share no base class with OSError
+        return False
+    return True
+
+
+def _locate(name: str) -> str:
+    """A folder that holds a config, or a name that the hub may know."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for a name like "~x")
     if not name.strip():
         raise UsageError("model.name is empty. Give a hub name, a folder or tiny.")
@@ -79,6 +108,8 @@ def locate(name: str) -> str:
 
 def explain(name: str, error: Exception) -> UsageError:
     """Why the files of `name` could not be had, from the error of transformers or the hub client."""
+    if isinstance(error, UsageError):
+        return error
     causes: list[BaseException] = [error]
     while (cause := causes[-1].__cause__) is not None:
         causes.append(cause)
@@ -108,9 +139,9 @@ def first_line(error: Exception) -> str:
 
 def fetch_weights(name: str) -> None:
     """Download the weights unless they are here, so that the ranks do not all wait on one download."""
-    source = locate(name)
+    source = _locate(name)
     is_folder = Path(source).is_dir()
-    if not is_folder and not any(_is_downloaded(source, file) for file in _WEIGHTS):
+    if not is_folder and _hub_answers(source) and not any(_is_downloaded(source, file) for file in _WEIGHTS):
         print(f"Downloading the weights of {name}; later runs reuse them.", file=sys.stderr, flush=True)
     first = next(filter(None, (_fetch(source, file) for file in _WEIGHTS)), None)
     if first is None:
@@ -142,7 +173,9 @@ def _fetch(source: str, file: str) -> Path | None:
         with quiet():
             if sys.stderr.isatty():
                 huggingface_hub.utils.enable_progress_bars()
-            return Path(huggingface_hub.hf_hub_download(source, file))
+            return Path(
+                huggingface_hub.hf_hub_download(source, file, local_files_only=not _hub_answers(source))
+            )
     except hub_errors.EntryNotFoundError:
         return None
     except Exception as error:  # the HTTP client's errors share no base class with OSError

@@ -26,10 +26,10 @@ _missing_weights: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 def load_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
     if config.name == tiny.NAME:
         return tiny.tokenizer()
-    source = hub.locate(config.name)
     try:
-        with hub.quiet():
-            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = hub.load(AutoTokenizer, config.name)
+    except UsageError:
+        raise
     except Exception as error:  # the tokenizers library raises plain Exception for a damaged file
         raise UsageError(
             f"model.name={config.name}: its tokenizer cannot be loaded: {hub.first_line(error)}"
@@ -47,14 +47,13 @@ def load_model(config: ModelConfig, auto_class: AutoClass) -> PreTrainedModel:
     """The model on the CPU, in fp32 and in training mode. Random weights come from torch's generator."""
     if not _is_pretrained(config):
         return _build(config, auto_class)
-    with hub.quiet():
-        model, report = auto_class.from_pretrained(
-            hub.locate(config.name),
-            dtype=torch.float32,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # its own error only points to the report that `quiet` hides
-        )
+    model, report = hub.load(
+        auto_class,
+        config.name,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # its own error only points to a report that is not shown
+    )
     if report["mismatched_keys"]:
         name, saved, expected = min(report["mismatched_keys"])
         raise UsageError(
@@ -132,10 +131,8 @@ def _is_pretrained(config: ModelConfig) -> bool:
 def _architecture(name: str) -> PreTrainedConfig:
     if name == tiny.NAME:
         return tiny.config()
-    source = hub.locate(name)
     try:
-        with hub.quiet():
-            return AutoConfig.from_pretrained(source, trust_remote_code=False)
+        return hub.load(AutoConfig, name)
     except Exception as error:  # from the HTTP client, the JSON parser or the config's own validation
         raise hub.explain(name, error) from None
 
