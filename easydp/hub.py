@@ -1,6 +1,7 @@
 """The files of a model, in a folder or on the Hugging Face hub, and short errors when they are not there."""
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,6 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import logging as hub_logging
 from safetensors import SafetensorError, safe_open
 from transformers.utils import logging as transformers_logging
 
@@ -44,17 +44,14 @@ _WELL_KNOWN = [
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silence the load reports, retry notices and progress bars of transformers and the hub client."""
-    levels = transformers_logging.get_verbosity(), hub_logging.get_verbosity()
-    had_bars = transformers_logging.is_progress_bar_enabled()
-    transformers_logging.set_verbosity_error()
-    hub_logging.set_verbosity_error()
+    """Silence the load reports, request logs and progress bars of transformers and the hub client."""
+    disabled, had_bars = logging.root.manager.disable, transformers_logging.is_progress_bar_enabled()
+    logging.disable(max(disabled, logging.WARNING))
     transformers_logging.disable_progress_bar()
     try:
         yield
     finally:
-        transformers_logging.set_verbosity(levels[0])
-        hub_logging.set_verbosity(levels[1])
+        logging.disable(disabled)
         if had_bars:
             transformers_logging.enable_progress_bar()
 
@@ -76,7 +73,8 @@ def _hub_answers(name: str) -> bool:
     """One try. The client would retry each file in turn, for minutes, even if all are downloaded."""
     try:
         url = huggingface_hub.hf_hub_url(name, "config.json")
-        huggingface_hub.get_hf_file_metadata(url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+        with quiet():
+            huggingface_hub.get_hf_file_metadata(url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
     except hub_errors.HfHubHTTPError as error:
         return error.response.status_code < 500
     except hub_errors.HFValidationError:

@@ -194,6 +194,8 @@ def test_a_hub_model_is_downloaded_once_and_loads_when_the_hub_is_down(folder, t
             self.do_HEAD()
 
     script = """
+import logging
+logging.basicConfig(level=logging.INFO)  # as Hydra does
 from transformers import AutoModelForMaskedLM
 from easydp.config import ModelConfig
 from easydp.pretrained import check_model, load_model
