@@ -1,0 +1,1 @@
+"""What easydp is compared with. Each script is one rank, and takes the folder of its `Job`."""

@@ -1,0 +1,169 @@
+"""Markdown tables from results: `python -m benchmarks.report FOLDER` prints them without running anything."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import mean, median
+
+from benchmarks.contenders import LADDER, PEERS, SINGLE, STEP, Contender
+from benchmarks.results import Result, load
+
+Runs = dict[str, list[Result]]  # by contender
+GIB = 2**30
+
+
+def render(results: list[Result]) -> str:
+    """One block for each setting and machine, since only runs within one can be compared."""
+    blocks = defaultdict(list)
+    for result in results:
+        blocks[result.settings, tuple(result.machine.items())].append(result)
+    return "\n\n".join(_block(block) for block in blocks.values()) + "\n"
+
+
+def _block(results: list[Result]) -> str:
+    runs: Runs = defaultdict(list)
+    for result in results:
+        runs[result.contender].append(result)
+    settings = results[0].settings
+    sections = {
+        "Peers": _comparison(PEERS, runs),
+        "What each technique adds": _ladder(runs),
+        f"One rank of {_count(settings.ranks * settings.threads, 'thread')}": _comparison(SINGLE, runs),
+        "Share of the matrix-multiply peak": _share(runs[STEP.name]),
+        "The step on rank 0": _breakdown(runs[STEP.name]),
+    }
+    return "\n\n".join(
+        [_heading(results), *(f"### {title}\n\n{body}" for title, body in sections.items() if body)]
+    )
+
+
+def _heading(results: list[Result]) -> str:
+    settings = results[0].settings
+    machine = "; ".join(f"{name}: {value}" for name, value in results[0].machine.items())
+    commits = ", ".join(dict.fromkeys(result.commit for result in results))
+    tokens = " or ".join(f"{count:,}" for count in sorted({result.tokens for result in results}))
+    return (
+        f"## {settings.model}, {settings.precision}, {settings.device}\n\n"
+        f"{settings.data}, at most {settings.max_length} tokens a row, {settings.batch_size} rows a step, "
+        f"{_count(settings.ranks, 'rank')} of {_count(settings.threads, 'thread')}. Each run times "
+        f"{_count(settings.steps, 'step')} ({tokens} real tokens) after {settings.warmup} of warm-up. "
+        "Figures are the median, with the range in brackets. Memory is the worst rank's peak.\n\n"
+        f"{machine}; easydp: {commits}."
+    )
+
+
+def _comparison(contenders: list[Contender], runs: Runs) -> str:
+    """Speed is set against the fastest peer and memory against the leanest, which may be another."""
+    present = [contender for contender in contenders if runs[contender.name]]
+    peers = [runs[contender.name] for contender in present if contender.peer]
+    fastest = max((median(_speeds(peer)) for peer in peers), default=None)
+    leanest = min((median(_memories(peer)) for peer in peers), default=None)
+    rows = []
+    for contender in present:
+        own = runs[contender.name]
+        padding = [1 - run.tokens / run.positions for run in own if run.positions]
+        rows.append(
+            [
+                contender.label,
+                str(len(own)),
+                _spread(_speeds(own), ",.0f"),
+                _ratio(_speeds(own), fastest),
+                _spread(_memories(own), ".2f"),
+                _ratio(_memories(own), leanest),
+                f"{median(padding):.1%}" if padding else "",
+            ]
+        )
+    return _table(["", "runs", "real tokens/s", "to best peer", "GiB", "to best peer", "padding"], rows)
+
+
+def _ladder(runs: Runs) -> str:
+    if not any(runs[rung.name] for rung in LADDER[:-2]):
+        return ""
+    speeds = [median(_speeds(runs[rung.name])) if runs[rung.name] else None for rung in LADDER]
+    rows = [
+        [
+            rung.label,
+            str(len(own)),
+            _spread(_speeds(own), ",.0f"),
+            _ratio(_speeds(own), below),
+            _ratio(_speeds(own), speeds[0]),
+            _spread(_memories(own), ".2f"),
+        ]
+        for rung, below in zip(LADDER, [None, *speeds], strict=False)
+        if (own := runs[rung.name])
+    ]
+    return _table(["", "runs", "real tokens/s", "to the row above", "to everything off", "GiB"], rows)
+
+
+def _share(results: list[Result]) -> str:
+    steps = [(result, result.step) for result in results if result.step]
+    if not steps:
+        return ""
+    settings = results[0].settings
+    units, unit = (
+        (settings.ranks, "GPU")
+        if settings.device == "cuda"
+        else (settings.ranks * settings.threads, "thread")
+    )
+    rows = [
+        [f"peak, {backend}", _spread([step["peaks"][backend] / units / 1e9 for _, step in steps], ",.1f")]
+        for backend in steps[0][1]["peaks"]
+    ]
+    achieved = [step["flops"] / result.seconds for result, step in steps]
+    shares = [rate / max(step["peaks"].values()) for rate, (_, step) in zip(achieved, steps, strict=True)]
+    rows.append(["easydp, over the whole step", _spread([rate / units / 1e9 for rate in achieved], ",.1f")])
+    table = _table(["", f"GFLOP/s per {unit}"], rows)
+    flops = median(step["flops"] for _, step in steps) / settings.steps
+    return (
+        f"{table}\n\nA step multiplies {flops / 1e9:,.1f} GFLOP over all ranks, at "
+        f"**{_spread(shares, '.0%')}** of the highest peak."
+    )
+
+
+def _breakdown(results: list[Result]) -> str:
+    """Means, because unlike medians they add up to the whole."""
+    profiles = [result.step["seconds"] for result in results if result.step]
+    if not profiles:
+        return ""
+    steps = results[0].settings.steps
+    parts = {part: mean(profile[part] for profile in profiles) / steps for part in profiles[0]}
+    total = sum(parts.values())
+    rows = [
+        [part, f"{seconds * 1e3:,.1f}", f"{seconds / total:.1%}"]
+        for part, seconds in (parts | {"the profiled step": total}).items()
+    ]
+    rows.append(
+        ["the step without the profiler", f"{mean(r.seconds for r in results) / steps * 1e3:,.1f}", ""]
+    )
+    return _table(["", "mean ms", "share"], rows)
+
+
+def _speeds(results: list[Result]) -> list[float]:
+    return [result.tokens_per_second for result in results]
+
+
+def _memories(results: list[Result]) -> list[float]:
+    return [result.peak_memory_bytes / GIB for result in results]
+
+
+def _spread(values: list[float], spec: str) -> str:
+    middle = f"{median(values):{spec}}"
+    return f"{middle} ({min(values):{spec}}-{max(values):{spec}})" if len(values) > 1 else middle
+
+
+def _ratio(values: list[float], reference: float | None) -> str:
+    return f"{median(values) / reference:.2f}" if reference else ""
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines: Iterable[list[str]] = [header, ["---", *["---:"] * (len(header) - 1)], *rows] if rows else []
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+if __name__ == "__main__":
+    print(render(load(Path(sys.argv[1]) / "results.jsonl")), end="")

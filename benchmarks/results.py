@@ -1,0 +1,71 @@
+"""results.jsonl: a line per finished run, with the machine that it ran on."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.job import Settings
+
+
+@dataclass(frozen=True)
+class Result:
+    contender: str
+    round: int
+    settings: Settings
+    machine: dict[str, str]
+    commit: str
+    tokens: int  # real ones, of the timed steps, over all ranks
+    seconds: float
+    peak_memory_bytes: int  # of the worst rank
+    positions: int | None = None  # tokens and padding; peers only
+    step: dict[str, Any] | None = None  # the "step" section only
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds
+
+
+def append(path: Path, result: Result) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps(asdict(result)) + "\n")
+
+
+def load(path: Path) -> list[Result]:
+    """A run that was repeated stands once, as its latest, so one contender can be measured again."""
+    latest = {}
+    for line in path.read_text().splitlines() if path.exists() else []:
+        fields = json.loads(line)
+        result = Result(**fields | {"settings": Settings(**fields["settings"])})
+        latest[result.settings, json.dumps(result.machine), result.contender, result.round] = result
+    return list(latest.values())
+
+
+def describe_machine(device: str) -> dict[str, str]:
+    names = re.findall(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    features = [torch.backends.cpu.get_cpu_capability()]
+    if {"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split()):
+        features.append("bf16")
+    cores = len(os.sched_getaffinity(0))
+    machine = {"CPU": f"{names[0] if names else platform.machine()} ({', '.join(features)}), {cores} cores"}
+    if device == "cuda":
+        machine["GPU"] = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+    machine["Python"] = platform.python_version()
+    return machine | {package: version(package) for package in ("torch", "transformers", "accelerate")}
+
+
+def describe_commit() -> str:
+    command = ["git", "describe", "--always", "--dirty"]
+    try:
+        return subprocess.check_output(
+            command, cwd=Path(__file__).parent, text=True, stderr=subprocess.DEVNULL
+        ).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"

@@ -1,0 +1,127 @@
+"""Runs one contender once, in processes of its own, and reads what it measured."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contenders import STEP, Contender
+from benchmarks.job import CLIP_NORM, LEARNING_RATE, MASK_PROBABILITY, WEIGHT_DECAY, BenchmarkError, Job
+from benchmarks.sample import Sample
+from easydp.data.order import Order
+from easydp.fast import cpu
+
+ROOT = Path(__file__).parents[1]
+
+
+def measure(contender: Contender, job: Job, sample: Sample) -> dict[str, Any]:
+    """The measured fields of a `Result`."""
+    if contender.peer:
+        job.write([row.text for row in sample.timed])
+        measured = _torchrun(job, f"peers.{contender.peer}", *contender.arguments)
+    else:
+        job.write(_warmup_first(sample, job))
+        measured = _easydp(job, contender.arguments)
+    if measured["tokens"] != sample.tokens:
+        raise BenchmarkError(
+            f"{contender.name} timed {measured['tokens']} real tokens, but the sample has {sample.tokens}, "
+            f"so it did other work than the rest: see {job.dir}"
+        )
+    if contender == STEP:
+        measured["step"] = _analyse_step(job)
+    return measured
+
+
+def _warmup_first(sample: Sample, job: Job) -> list[str]:
+    """The rows, placed so that easydp's own shuffle deals out the warm-up and then exactly the timed ones."""
+    wanted = [row.text for row in sample.warmup + sample.timed]
+    order = Order(len(wanted), job.settings.batch_size, job.seed)
+    places = [place for step in range(order.steps_per_epoch) for place in order.batch(step + 1)]
+    return [text for _, text in sorted(zip(places, wanted, strict=True))]
+
+
+def _easydp(job: Job, overrides: tuple[str, ...]) -> dict[str, Any]:
+    settings, folder = job.settings, job.dir / "easydp"
+    keys = {
+        "recipe": "bert",
+        "logger": "none",
+        "run.dir": _quoted(folder),
+        "model.name": _quoted(settings.model),
+        "data.train": _quoted(job.rows_file),
+        "data.max_length": settings.max_length,
+        "data.mask_probability": MASK_PROBABILITY,
+        "train.steps": settings.warmup + settings.steps,
+        "train.seed": job.seed,
+        "train.batch_size": settings.batch_size,
+        "train.precision": settings.precision,
+        "train.clip_norm": CLIP_NORM,
+        "optimizer.lr": LEARNING_RATE,
+        "optimizer.weight_decay": WEIGHT_DECAY,
+        "launch.nproc": settings.ranks,
+    }
+    _execute(job, ["easydp.launch", *(f"{key}={value}" for key, value in keys.items()), *overrides])
+    shutil.rmtree(folder / "model")
+    records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    timed = [record for record in records if "train/tokens" in record and record["step"] > settings.warmup]
+    return {
+        "tokens": int(sum(record["train/tokens"] for record in timed)),
+        "seconds": sum(record["perf/step_s"] for record in timed),
+        "peak_memory_bytes": json.loads((folder / "summary.json").read_text())["peak_memory_bytes"],
+    }
+
+
+def _quoted(value: Path | str) -> str:
+    """Hydra gives a meaning to commas, spaces and brackets in a bare value."""
+    return "'{}'".format(str(value).replace("'", r"\'"))
+
+
+def _analyse_step(job: Job) -> dict[str, Any]:
+    """Profile the run that has just been timed, and measure the peak in the same minutes."""
+    # Both get easydp's allocator settings: without them, page faults on each product would lower the peak.
+    tuning = cpu.environment() if job.settings.device == "cpu" else {}
+    peaks = _torchrun(job, "step.matmul", defaults=tuning)
+    return {"peaks": peaks, **_torchrun(job, "step.profile", defaults=tuning)}
+
+
+def _torchrun(
+    job: Job, script: str, *arguments: str, defaults: dict[str, str] | None = None
+) -> dict[str, Any]:
+    command = [
+        "benchmarks.torchrun",
+        str(job.settings.ranks),
+        f"benchmarks.{script}",
+        str(job.dir),
+        *arguments,
+    ]
+    _execute(job, command, defaults)
+    return job.read_result()
+
+
+def _execute(job: Job, command: list[str], defaults: dict[str, str] | None = None) -> None:
+    threads = str(job.settings.threads)
+    environment = {
+        **(defaults or {}),
+        **os.environ,
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": threads,  # torch prefers it to OMP_NUM_THREADS, so an inherited one must not stand
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    log = job.dir / "output.log"
+    with log.open("a") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", *command], cwd=ROOT, env=environment, stdout=output, stderr=output
+        )
+        try:
+            status = process.wait(job.timeout)
+        except subprocess.TimeoutExpired:
+            raise BenchmarkError(f"A run took over {job.timeout} s: see {log}, or raise --timeout.") from None
+        finally:
+            process.terminate()  # a launcher that is killed outright would leave its ranks running
+            process.wait()
+    if status:
+        tail = "\n".join(log.read_text(errors="replace").splitlines()[-40:])
+        raise BenchmarkError(f"{tail}\n\n`{' '.join(command)}` exited with {status}: see {log}")
