@@ -14,7 +14,7 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 
 def flatten(tensors: list[Tensor]) -> Tensor:
     """Concatenate tensors of any shapes, with the loop over them in C++. One contiguous tensor is not copied."""
-    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
 def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
@@ -24,6 +24,10 @@ def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: run `callback` when that pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def report_overflow(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, found: Tensor) -> None:

@@ -59,6 +59,7 @@ class Trainer:
         description = (
             recipe.describe(module) | describe_loop(config, self.train_data, self.optimizer, steps) | tuning
         )
+        description["folder"] = config.run.dir
         self.run = Run(
             config, Path(config.run.dir), ranks.rank, ranks.world_size, steps, len(train_rows), description
         )

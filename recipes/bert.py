@@ -32,10 +32,10 @@ class MaskedLanguageModel(Recipe):
     def model(self, device: torch.device) -> nn.Module:
         stock = pretrained.load_model(self.config.model, AutoModelForMaskedLM)
         self.lm = MaskedLM(stock, self.tokenizer.pad_token_id or 0).to(device)
-        # The fast path is tried on a short row and the longest, where a limited attention window would show.
+        # The fast path is tried on short rows and the longest, where a limited attention window would show.
         sets = filter(None, (self.train, self.held_out))
-        longest = max((rows[rows.lengths.argmax()] for rows in sets), key=len)
-        sample = self.mask([longest[-7:], longest], np.arange(2, dtype=np.uint64))
+        longest = max((rows[int(rows.lengths.argmax())] for rows in sets), key=len)
+        sample = self.mask([longest[-2:], longest[-7:], longest], np.arange(3, dtype=np.uint64))
         train = self.config.train
         self.path = speed_up(self.lm, sample, self.config.fast, DTYPES[train.precision], train.compile)
         return self.lm
@@ -53,7 +53,7 @@ class MaskedLanguageModel(Recipe):
             "model": pretrained.describe_model(self.config.model, model),
             "path": self.path,
             "data": self.train.describe(),
-            "held out": self.held_out.describe()
+            "eval data": self.held_out.describe()
             if self.held_out
             else "none, so nothing is evaluated (see data.eval)",
         }

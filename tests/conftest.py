@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 # The real W&B client runs in the tests, and must contact nothing.
 os.environ.update(
     WANDB_MODE="offline",
@@ -8,3 +10,12 @@ os.environ.update(
     WANDB__DISABLE_MACHINE_INFO="true",
     GLOO_SOCKET_IFNAME="lo",
 )
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    from harness import RankPool
+
+    pool = RankPool()
+    yield pool
+    pool.close()

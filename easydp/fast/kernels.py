@@ -94,11 +94,15 @@ flash: Kernel = partial(_variable_length, _torch.flash_attention)
 efficient: Kernel = partial(_variable_length, _torch.efficient_attention)
 
 
-def choose_gpu_kernel(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> tuple[Kernel, str]:
+def choose_gpu_kernel(
+    device: torch.device, dtype: torch.dtype, heads: int, size: int, compiled: bool = False
+) -> tuple[Kernel, str]:
     """The fastest kernel that is right on this card for this shape, and its name for the summary."""
-    candidates = {"memory-efficient attention": efficient}
+    candidates = {}
     if dtype != torch.float32:
-        candidates = {"FlashAttention": flash, **candidates}
+        candidates["FlashAttention"] = flash
+    if not compiled:  # torch cannot trace this kernel's backward: its shape rule lacks an argument
+        candidates["memory-efficient attention"] = efficient
     refused = ""
     for name, kernel in candidates.items():
         try:

@@ -38,6 +38,7 @@ class MaskedLM(nn.Module):
     def __init__(self, model: PreTrainedModel, pad_id: int) -> None:
         super().__init__()
         self.model, self.pad_id = model, pad_id
+        self.training = model.training
         self.parts = Parts()
         self._undo: list[Callable[[], None]] = []
         tables = [m for name, m in model.named_modules() if name.endswith("position_embeddings")]

@@ -23,7 +23,7 @@ _TOLERANCE = 5e-5  # of the largest logit, in fp32
 def speed_up(lm: MaskedLM, sample: MaskedRows, wanted: FastConfig, dtype: torch.dtype, compiled: bool) -> str:
     """Switch on each wanted part that is exact on `sample`, and describe the result for the summary.
 
-    `sample` should hold a short row and then the longest. `dtype` is the one that attention will run in.
+    `sample` should hold two short rows and then the longest. `dtype` is the one that attention will run in.
     """
     device = next(lm.parameters()).device
     shapes: list[torch.Size] = []
@@ -88,7 +88,7 @@ def _kernel(
     device: torch.device, dtype: torch.dtype, shape: torch.Size, compiled: bool, tuned: bool
 ) -> tuple[Kernel, str]:
     if device.type == "cuda":
-        return kernels.choose_gpu_kernel(device, dtype, *shape)
+        return kernels.choose_gpu_kernel(device, dtype, shape[0], shape[1], compiled)
     if compiled:  # a loop over rows would be compiled again for each set of lengths
         return kernels.pad_inside, "padded inside attention only"
     return partial(

@@ -17,11 +17,10 @@ from easydp import _torch
 from easydp.errors import UsageError
 from easydp.optim import state as whole_state
 from easydp.optim.engine import Engine
+from easydp.optim.norm import sum_of_squares, total_norm
 from easydp.parallel import buckets
 from easydp.parallel.buckets import Bucket
 from easydp.parallel.reducer import Reducer
-
-_NORM_BLOCK = 4096
 
 
 class HookedOptimizer(Optimizer):
@@ -90,7 +89,7 @@ class HookedOptimizer(Optimizer):
             self._step_by_shares()
         else:
             grads = [p.grad for p in self._group_of if p.grad is not None]
-            norm = torch.nn.utils.get_total_norm(grads).to(self._one)
+            norm = total_norm(grads).to(self._one)
             self._engine.update(self.param_groups, self.state, *self._judge(norm, self._one))
         return loss
 
@@ -129,7 +128,7 @@ class HookedOptimizer(Optimizer):
         if bucket in self._shares:
             earlier, used_earlier = self._shares[bucket]
             share, used = share.add_(earlier), [a or b for a, b in zip(used, used_earlier, strict=True)]
-        self._squares[bucket] = squares = _sum_of_squares(share)
+        self._squares[bucket] = squares = sum_of_squares(share)
         if self.updates_at_once:
             self._update(bucket, share, used, self._ranks_summed, _not_finite(squares))
         else:
@@ -177,14 +176,6 @@ class HookedOptimizer(Optimizer):
             target.grad = None
         # If backward still needs one of these weights, autograd now says so instead of using the new value.
         torch.autograd.graph.increment_version(bucket.params)
-
-
-def _sum_of_squares(flat: Tensor) -> Tensor:
-    """In blocks, since one fp32 norm over millions of elements is off by 1e-4, and so would depend on the layout."""
-    edge = len(flat) - len(flat) % _NORM_BLOCK
-    dtype = torch.promote_types(flat.dtype, torch.float32)
-    blocks = torch.linalg.vector_norm(flat[:edge].view(-1, _NORM_BLOCK), dim=1, dtype=dtype)
-    return torch.cat([blocks, flat[edge:].abs()]).square().sum(dtype=torch.float32)
 
 
 def _not_finite(scalar: Tensor) -> Tensor:

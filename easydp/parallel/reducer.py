@@ -43,7 +43,7 @@ class Reducer:
         # The hooks refer to this object weakly, so dropping the wrapper frees it and removes them.
         weakref.finalize(self, _remove, self._handles)
         self._reset()
-        self.adopt_unfrozen()
+        self._adopt_unfrozen()
 
     @property
     def has_consumer(self) -> bool:
@@ -54,9 +54,16 @@ class Reducer:
         _remove(self._handles)
         self._consumer, self._layout = weakref.WeakMethod(consumer), layout
         self.buckets, self._frozen = [], list(self.module.parameters())
-        self.adopt_unfrozen()
+        self._adopt_unfrozen()
 
-    def adopt_unfrozen(self) -> None:
+    def before_pass(self) -> None:
+        if self._in_backward and not _torch.inside_backward():  # an error ended the last backward pass early
+            for _, pending in self._in_flight:
+                pending.wait()
+            self._reset()
+        self._adopt_unfrozen()
+
+    def _adopt_unfrozen(self) -> None:
         """Give buckets to trainable parameters that have none. Older buckets stay, as state is laid out by them."""
         if self.ranks.world_size == 1 and not self.has_consumer:
             return
@@ -111,8 +118,9 @@ class Reducer:
             self._reset()
 
     def _reset(self) -> None:
-        self.unsynced = self._in_backward = False
-        self._missing = [len(bucket.params) for bucket in self.buckets]
+        self.unsynced = False
+        self._in_backward: bool = False
+        self._missing: list[int] = [len(bucket.params) for bucket in self.buckets]
         self._used: list[list[bool]] = []  # for each bucket started so far, which gradients this rank had
         self._in_flight: deque[tuple[int, Pending]] = deque()
         self._in_flight_bytes = 0

@@ -38,7 +38,7 @@ class EasyDataParallel(nn.Module):
         self._reducer = Reducer(self.ranks, module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._reducer.adopt_unfrozen()
+        self._reducer.before_pass()
         return self.module(*args, **kwargs)
 
     def prepare_optimizer(
@@ -72,7 +72,7 @@ class EasyDataParallel(nn.Module):
 
     def sync_gradients(self) -> None:
         """Stand in for the `backward()` that the other ranks run, on a rank that has no batch for this step."""
-        self._reducer.adopt_unfrozen()
+        self._reducer.before_pass()
         self._reducer.finish()
 
     def sync_buffers(self) -> None:
