@@ -15,9 +15,7 @@ class Contender:
 
     def layout(self, settings: Settings) -> Settings:
         """A single rank gets the threads of all."""
-        return (
-            replace(settings, ranks=1, threads=settings.ranks * settings.threads) if self.single else settings
-        )
+        return replace(settings, ranks=1, threads=settings.ranks * settings.threads) if self.single else settings
 
 
 TRAINER = Contender("trainer", "Trainer", "trainer", ("random",))

@@ -86,9 +86,7 @@ def benchmark(options: argparse.Namespace) -> str:
     machine, commit = results.describe_machine(settings.device), results.describe_commit()
     rows = sample.read_rows(options.data, settings)
     log = out / "results.jsonl"
-    done = {
-        (r.contender, r.round) for r in results.load(log) if (r.settings, r.machine) == (settings, machine)
-    }
+    done = {(r.contender, r.round) for r in results.load(log) if (r.settings, r.machine) == (settings, machine)}
 
     for seed in range(options.repeats):
         drawn = sample.draw(rows, settings, seed)

@@ -33,9 +33,7 @@ def _block(results: list[Result]) -> str:
         "Share of the matrix-multiply peak": _share(runs[STEP.name]),
         "The step on rank 0": _breakdown(runs[STEP.name]),
     }
-    return "\n\n".join(
-        [_heading(results), *(f"### {title}\n\n{body}" for title, body in sections.items() if body)]
-    )
+    return "\n\n".join([_heading(results), *(f"### {title}\n\n{body}" for title, body in sections.items() if body)])
 
 
 def _heading(results: list[Result]) -> str:
@@ -102,9 +100,7 @@ def _share(results: list[Result]) -> str:
         return ""
     settings = results[0].settings
     units, unit = (
-        (settings.ranks, "GPU")
-        if settings.device == "cuda"
-        else (settings.ranks * settings.threads, "thread")
+        (settings.ranks, "GPU") if settings.device == "cuda" else (settings.ranks * settings.threads, "thread")
     )
     rows = [
         [f"peak, {backend}", _spread([step["peaks"][backend] / units / 1e9 for _, step in steps], ",.1f")]
@@ -133,9 +129,7 @@ def _breakdown(results: list[Result]) -> str:
         [part, f"{seconds * 1e3:,.1f}", f"{seconds / total:.1%}"]
         for part, seconds in (parts | {"the profiled step": total}).items()
     ]
-    rows.append(
-        ["the step without the profiler", f"{mean(r.seconds for r in results) / steps * 1e3:,.1f}", ""]
-    )
+    rows.append(["the step without the profiler", f"{mean(r.seconds for r in results) / steps * 1e3:,.1f}", ""])
     return _table(["", "mean ms", "share"], rows)
 
 

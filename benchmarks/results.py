@@ -64,8 +64,6 @@ def describe_machine(device: str) -> dict[str, str]:
 def describe_commit() -> str:
     command = ["git", "describe", "--always", "--dirty"]
     try:
-        return subprocess.check_output(
-            command, cwd=Path(__file__).parent, text=True, stderr=subprocess.DEVNULL
-        ).strip()
+        return subprocess.check_output(command, cwd=Path(__file__).parent, text=True, stderr=subprocess.DEVNULL).strip()
     except (OSError, subprocess.CalledProcessError):
         return "unknown"

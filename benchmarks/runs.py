@@ -86,9 +86,7 @@ def _analyse_step(job: Job) -> dict[str, Any]:
     return {"peaks": peaks, **_torchrun(job, "step.profile", defaults=tuning)}
 
 
-def _torchrun(
-    job: Job, script: str, *arguments: str, defaults: dict[str, str] | None = None
-) -> dict[str, Any]:
+def _torchrun(job: Job, script: str, *arguments: str, defaults: dict[str, str] | None = None) -> dict[str, Any]:
     command = [
         "benchmarks.torchrun",
         str(job.settings.ranks),

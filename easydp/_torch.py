@@ -45,9 +45,7 @@ def flash_attention(
     scale: float,
 ) -> Tensor:
     """FlashAttention over concatenated rows, (tokens, heads, size). The public `varlen_attn` has no dropout."""
-    return torch.ops.aten._flash_attention_forward(q, k, v, *offsets, *longest, p, False, False, scale=scale)[
-        0
-    ]
+    return torch.ops.aten._flash_attention_forward(q, k, v, *offsets, *longest, p, False, False, scale=scale)[0]
 
 
 def efficient_attention(

@@ -62,9 +62,7 @@ def load(loader: Any, name: str, **options: Any) -> Any:
     with quiet():
         if not Path(source).is_dir() and not _hub_answers(source):
             # By its folder in the cache: given a name, transformers asks the hub despite `local_files_only`.
-            source = str(
-                Path(huggingface_hub.hf_hub_download(source, "config.json", local_files_only=True)).parent
-            )
+            source = str(Path(huggingface_hub.hf_hub_download(source, "config.json", local_files_only=True)).parent)
         return loader.from_pretrained(source, trust_remote_code=False, **options)
 
 
@@ -95,9 +93,7 @@ def _locate(name: str) -> str:
         if (path / "config.json").is_file():
             return str(path)
         inside = sorted(path.glob("*/config.json"))
-        advice = (
-            f"Did you mean {inside[0].parent}?" if inside else "Give a folder that save_pretrained wrote."
-        )
+        advice = f"Did you mean {inside[0].parent}?" if inside else "Give a folder that save_pretrained wrote."
         raise UsageError(f"model.name={name} is a folder without config.json. {advice}")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UsageError(f"model.name={name}: there is no such folder.{suggest_path(path)}")
@@ -116,9 +112,7 @@ def explain(name: str, error: Exception) -> UsageError:
         return any(isinstance(cause, kinds) for cause in causes)
 
     if caused_by(hub_errors.GatedRepoError):
-        return UsageError(
-            f"model.name={name} is gated. Ask for access on its hub page, then `hf auth login`."
-        )
+        return UsageError(f"model.name={name} is gated. Ask for access on its hub page, then `hf auth login`.")
     if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
         advice = _nearest(name) or " For a private model, run `hf auth login`."
         return UsageError(f"model.name={name} is neither a folder nor a model on the hub.{advice}")
@@ -171,9 +165,7 @@ def _fetch(source: str, file: str) -> Path | None:
         with quiet():
             if sys.stderr.isatty():
                 huggingface_hub.utils.enable_progress_bars()
-            return Path(
-                huggingface_hub.hf_hub_download(source, file, local_files_only=not _hub_answers(source))
-            )
+            return Path(huggingface_hub.hf_hub_download(source, file, local_files_only=not _hub_answers(source)))
     except hub_errors.EntryNotFoundError:
         return None
     except Exception as error:  # the HTTP client's errors share no base class with OSError

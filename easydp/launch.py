@@ -80,9 +80,7 @@ def launch(config: Config) -> Path:
     try:
         run_ranks(folder, device_type, nproc, cpu_tuning=config.fast.cpu_tuning)
     except BaseException as error:
-        interrupted = (
-            error.interrupted if isinstance(error, RunFailed) else isinstance(error, KeyboardInterrupt)
-        )
+        interrupted = error.interrupted if isinstance(error, RunFailed) else isinstance(error, KeyboardInterrupt)
         run_folder.record_end(folder, "interrupted" if interrupted else "failed", nproc)
         raise
     return folder

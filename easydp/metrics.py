@@ -52,9 +52,7 @@ class StepLog:
         steps, self._steps = self._steps, []
         if not steps:
             return []
-        columns = [
-            torch.stack(column).double() for column in zip(*(step.values for step in steps), strict=True)
-        ]
+        columns = [torch.stack(column).double() for column in zip(*(step.values for step in steps), strict=True)]
         records = []
         for step, (loss, grad_norm, tokens) in zip(steps, torch.stack(columns, dim=1).tolist(), strict=True):
             seconds = _seconds(step.start, step.end)

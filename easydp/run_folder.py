@@ -43,9 +43,7 @@ def create(config: Config) -> Path:
         config.run.dir = str(folder)
         save_config(config, folder / "config.yaml")
     except OSError as error:
-        raise UsageError(
-            f"The run's folder cannot be made ({error}): choose another with run.dir."
-        ) from error
+        raise UsageError(f"The run's folder cannot be made ({error}): choose another with run.dir.") from error
     return folder
 
 

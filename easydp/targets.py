@@ -39,6 +39,4 @@ def _import(module: str, path: str) -> ModuleType | None:
     except ModuleNotFoundError as error:
         if error.name == module:
             return None
-        raise UsageError(
-            f"_target_={path} needs {error.name}, which is not installed: install it."
-        ) from error
+        raise UsageError(f"_target_={path} needs {error.name}, which is not installed: install it.") from error

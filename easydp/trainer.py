@@ -56,16 +56,10 @@ class Trainer:
         )
         self.schedule = build_schedule(config.schedule, self.optimizer, steps)
 
-        description = (
-            recipe.describe(module) | describe_loop(config, self.train_data, self.optimizer, steps) | tuning
-        )
+        description = recipe.describe(module) | describe_loop(config, self.train_data, self.optimizer, steps) | tuning
         description["folder"] = config.run.dir
-        self.run = Run(
-            config, Path(config.run.dir), ranks.rank, ranks.world_size, steps, len(train_rows), description
-        )
-        self.log = StepLog(
-            ranks.device, "train/partial" if self.optimizer.updates_at_once else "train/skipped"
-        )
+        self.run = Run(config, Path(config.run.dir), ranks.rank, ranks.world_size, steps, len(train_rows), description)
+        self.log = StepLog(ranks.device, "train/partial" if self.optimizer.updates_at_once else "train/skipped")
         self.summary: dict[str, Any] = {
             "steps": 0,
             "world_size": ranks.world_size,
@@ -73,9 +67,7 @@ class Trainer:
         }
         self._non_finite_in_a_row = 0
         cuda = ranks.device.type == "cuda"
-        self._generator = (
-            torch.cuda.default_generators[ranks.device.index] if cuda else torch.default_generator
-        )
+        self._generator = torch.cuda.default_generators[ranks.device.index] if cuda else torch.default_generator
 
     def fit(self) -> dict[str, Any]:
         """Evaluate, train, evaluate and export. Returns the summary."""

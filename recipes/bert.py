@@ -53,7 +53,5 @@ class MaskedLanguageModel(Recipe):
             "model": pretrained.describe_model(self.config.model, model),
             "path": self.path,
             "data": self.train.describe(),
-            "eval data": self.held_out.describe()
-            if self.held_out
-            else "none, so nothing is evaluated (see data.eval)",
+            "eval data": self.held_out.describe() if self.held_out else "none, so nothing is evaluated (see data.eval)",
         }

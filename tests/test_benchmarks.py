@@ -25,9 +25,7 @@ SETTINGS = Settings("rows.txt", "cpu")
 
 
 def result(contender: str, seed: int, speed: float, gib: float = 1, **fields: Any) -> results.Result:
-    run = results.Result(
-        contender, seed, SETTINGS, {"CPU": "some"}, "abc", 1200, 1200 / speed, int(gib * 2**30)
-    )
+    run = results.Result(contender, seed, SETTINGS, {"CPU": "some"}, "abc", 1200, 1200 / speed, int(gib * 2**30))
     return replace(run, **fields)
 
 
@@ -39,10 +37,7 @@ def cells(text: str, label: str) -> list[str]:
 def test_speed_and_memory_are_each_set_against_their_own_best_peer() -> None:
     text = report.render(
         [
-            *(
-                result("trainer", seed, speed, 4, positions=1600)
-                for seed, speed in enumerate([100, 400, 120])
-            ),
+            *(result("trainer", seed, speed, 4, positions=1600) for seed, speed in enumerate([100, 400, 120])),
             result("trainer-grouped", 0, 150, 5),
             result("ddp", 0, 110, 3),
             result("single-trainer", 0, 900, 1),
@@ -97,9 +92,7 @@ def test_the_sample_has_the_files_lengths_and_groups_at_least_as_well() -> None:
         lengths = [row.tokens for row in timed]
         assert len(set(timed)) == SETTINGS.steps * SETTINGS.batch_size
         assert mean(lengths) == pytest.approx(mean(whole), rel=0.02)
-        assert useful_share(OneMegaBatch(8, lengths=lengths)) >= useful_share(
-            LengthGroupedSampler(8, lengths=whole)
-        )
+        assert useful_share(OneMegaBatch(8, lengths=lengths)) >= useful_share(LengthGroupedSampler(8, lengths=whole))
 
 
 def test_profiled_flops_equal_torchs_count() -> None:

@@ -25,9 +25,7 @@ SUMMARY = {"status": "finished", "steps": 4, "peak_memory_bytes": 2**29, "model"
 
 def make_run(folder, rank=0, steps=4, logger="none"):
     config = Config(logger=LoggerConfig(logger))
-    return Run(
-        config, Path(folder), rank, 2, steps, 64, {"model": "tiny", "data": "語 [bold]:smile:[/b].txt"}
-    )
+    return Run(config, Path(folder), rank, 2, steps, 64, {"model": "tiny", "data": "語 [bold]:smile:[/b].txt"})
 
 
 def trained(step, seconds=0.5):
@@ -164,8 +162,6 @@ def test_provenance_has_the_commit_of_the_working_directory(tmp_path, monkeypatc
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
     subprocess.run([*git, "init", "-q"], check=True)
     subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "first"], check=True)
-    assert (
-        provenance()["git_commit"] == subprocess.check_output([*git, "log", "--format=%H"], text=True).strip()
-    )
+    assert provenance()["git_commit"] == subprocess.check_output([*git, "log", "--format=%H"], text=True).strip()
     monkeypatch.setenv("PATH", "")
     assert provenance()["git_commit"] is None

@@ -39,12 +39,8 @@ class Operations(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if not func.is_view:
             self.names.append(func.__name__)
-            self.shapes += [
-                tuple(t.shape) for t in torch.utils._pytree.tree_leaves(result) if torch.is_tensor(t)
-            ]
-            self.devices |= {
-                t.device.type for t in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(t)
-            }
+            self.shapes += [tuple(t.shape) for t in torch.utils._pytree.tree_leaves(result) if torch.is_tensor(t)]
+            self.devices |= {t.device.type for t in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(t)}
         return result
 
 

@@ -25,9 +25,7 @@ def copy_of_the_checkout(folder: Path) -> Path:
     """The working tree, not the last commit, so that the test sees what is about to be committed."""
 
     def unwanted(parent: str, names: list[str]) -> list[str]:
-        return [
-            name for name in names if name == "__pycache__" or (parent == str(ROOT) and name not in PACKAGED)
-        ]
+        return [name for name in names if name == "__pycache__" or (parent == str(ROOT) and name not in PACKAGED)]
 
     return shutil.copytree(str(ROOT), folder, symlinks=True, ignore=unwanted)
 

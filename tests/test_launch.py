@@ -73,9 +73,7 @@ def test_simultaneous_launches_never_share_a_folder(tmp_path: Path, monkeypatch:
         ("--config-dir=missing", 2, "not found"),
     ],
 )
-def test_help_and_plain_mistakes_need_no_torch(
-    tmp_path: Path, arguments: str, status: int, expected: str
-) -> None:
+def test_help_and_plain_mistakes_need_no_torch(tmp_path: Path, arguments: str, status: int, expected: str) -> None:
     result = cli.launch(*arguments.split(), cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
     lines = result.stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines if line.startswith("import time:")}
@@ -102,9 +100,7 @@ def test_cfg_job_prints_the_config(tmp_path: Path) -> None:
         ("train.steps=1", {"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": "2"}, "already a rank of torchrun"),
     ],
 )
-def test_a_run_that_cannot_work_makes_no_folder(
-    tmp_path: Path, override: str, env: dict, expected: str
-) -> None:
+def test_a_run_that_cannot_work_makes_no_folder(tmp_path: Path, override: str, env: dict, expected: str) -> None:
     (tmp_path / "empty.txt").touch()
     result = cli.launch("model=tiny", override, cwd=tmp_path, env=env)
     assert result.returncode == 2

@@ -59,9 +59,7 @@ def training(cwd: Path, *arguments: str, stdout: int = subprocess.PIPE, **env: s
     launcher = start_toy(cwd, "train.steps=1000000", *arguments, stdout=stdout, **env)
     metrics = cwd / "run" / "metrics.jsonl"
     try:
-        wait_until(
-            lambda: launcher.poll() is not None or (metrics.exists() and metrics.read_text() != ""), 120
-        )
+        wait_until(lambda: launcher.poll() is not None or (metrics.exists() and metrics.read_text() != ""), 120)
         assert launcher.poll() is None, cli.finish(launcher).stderr
         parent = psutil.Process(launcher.pid)
         ranks = sorted(parent.children(), key=lambda rank: int(rank.environ()["RANK"]))

@@ -78,9 +78,7 @@ def test_gradients_are_freed_during_backward_and_state_is_split(ranks, clip):
 
 def _poisoned_step(shard, in_backward, clip, name):
     model = EasyDataParallel(stack(), shard=shard)
-    optimizer = model.prepare_optimizer(
-        OPTIMIZERS[name](model.parameters()), in_backward=in_backward, clip_norm=clip
-    )
+    optimizer = model.prepare_optimizer(OPTIMIZERS[name](model.parameters()), in_backward=in_backward, clip_norm=clip)
     for poisoned in (True, False, True):
         before = nn.utils.parameters_to_vector(model.parameters())
         loss = model(torch.ones(2, 64)).sum()
@@ -151,7 +149,7 @@ def _misuse():
     x = torch.ones(2, 64)
     model, optimizer = prepared(in_backward=True)
     model(x).sum().backward()
-    with pytest.raises(RuntimeError, match="twice.*no_sync"):
+    with pytest.raises(RuntimeError, match=r"twice.*no_sync"):
         model(x).sum().backward()
 
     model, optimizer = prepared(in_backward=True)

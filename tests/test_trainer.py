@@ -95,9 +95,7 @@ def _against_a_plain_loop():
         norm = nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         assert norm > 1
         found = [record[f"train/{key}"] for key in ("loss", "grad_norm", "lr", "tokens")]
-        assert found == pytest.approx(
-            [loss.item(), norm.item(), schedule.get_last_lr()[0], len(rows.ids)], rel=2e-5
-        )
+        assert found == pytest.approx([loss.item(), norm.item(), schedule.get_last_lr()[0], len(rows.ids)], rel=2e-5)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -280,9 +278,7 @@ def test_the_export_is_a_standard_model(ranks, tmp_path):
     fill = pipeline("fill-mask", model=str(tmp_path / "model"), device="cpu")
     assert len(fill("the [MASK] statement")) == 5
     assert "easydp" not in (tmp_path / "model" / "config.json").read_text()
-    torch.testing.assert_close(
-        {k: v.numpy() for k, v in fill.model.state_dict().items()}, trained, rtol=0, atol=0
-    )
+    torch.testing.assert_close({k: v.numpy() for k, v in fill.model.state_dict().items()}, trained, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

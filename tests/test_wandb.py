@@ -66,9 +66,7 @@ def log(run, summary=SUMMARY, records=RECORDS, timeout_s=45):
 
 def read_back(run, command, *options):
     (folder,) = run.dir.glob("wandb/*run-*")
-    return json.loads(
-        subprocess.check_output([sys.executable, "-m", "wandb", "leet", command, folder, *options])
-    )
+    return json.loads(subprocess.check_output([sys.executable, "-m", "wandb", "leet", command, folder, *options]))
 
 
 def test_without_a_login_the_run_is_kept_offline_and_nothing_is_sent(tmp_path, server, capfd):

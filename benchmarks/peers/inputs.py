@@ -20,9 +20,7 @@ def load(job: Job) -> tuple[PreTrainedModel, list[Example], DataCollatorForLangu
     set_seed(job.seed)
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
     examples = [
-        dict(
-            tokenizer(line, truncation=True, max_length=settings.max_length, return_special_tokens_mask=True)
-        )
+        dict(tokenizer(line, truncation=True, max_length=settings.max_length, return_special_tokens_mask=True))
         for line in read_lines(job.rows_file)
     ]
     tensor_cores = settings.device == "cuda" and settings.precision == "bf16"

@@ -71,9 +71,7 @@ class Meter:
                 f"Asked for {settings.ranks} ranks of {settings.threads} threads, but threads were {threads}."
             )
         if self.steps != settings.warmup + settings.steps:
-            raise BenchmarkError(
-                f"The peer ran {self.steps} steps, not {settings.warmup} + {settings.steps}."
-            )
+            raise BenchmarkError(f"The peer ran {self.steps} steps, not {settings.warmup} + {settings.steps}.")
         # Ranks see different rows, so only shared gradients can leave their weights changed and equal.
         if any(rank["weights"] != everyone[0]["weights"] for rank in everyone):
             raise BenchmarkError("The ranks' weights differ: their gradients were not synchronised.")

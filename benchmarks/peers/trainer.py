@@ -24,9 +24,7 @@ class OneMegaBatch(LengthGroupedSampler):
     """
 
     def __iter__(self) -> Iterator[int]:
-        return iter(
-            get_length_grouped_indices(self.lengths, self.batch_size, len(self.lengths), self.generator)
-        )
+        return iter(get_length_grouped_indices(self.lengths, self.batch_size, len(self.lengths), self.generator))
 
 
 class SampleTrainer(Trainer):
@@ -46,9 +44,7 @@ class Timing(TrainerCallback):
         self.meter = meter
         self.warmup = warmup
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self.meter.step_ended()
         control.should_epoch_stop = state.global_step == self.warmup
 
@@ -84,9 +80,7 @@ def main(job: Job, sampling: str) -> None:
     model.accepts_loss_kwargs = False
     meter = Meter(job, model)
     timing = Timing(meter, settings.warmup)
-    trainer = SampleTrainer(
-        model, arguments, data_collator=collator, train_dataset=examples, callbacks=[timing]
-    )
+    trainer = SampleTrainer(model, arguments, data_collator=collator, train_dataset=examples, callbacks=[timing])
     trainer.train()
     meter.finish()
     ranks.leave()

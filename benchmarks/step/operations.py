@@ -91,9 +91,7 @@ def breakdown(events: Iterable[FunctionEvent], seconds: float, device: str) -> d
     events = [event for event in events if event.device_type == DeviceType.CPU and not event.is_async]
     training_thread = next(event.thread for event in events if _part(event) == LINEAR)
     # Dropout's backward is a plain product, known only by the number that it shares with the forward one.
-    dropouts = {
-        event.sequence_nr for event in events if event.name == "aten::mul" and _part(event) == DROPOUT
-    }
+    dropouts = {event.sequence_nr for event in events if event.name == "aten::mul" and _part(event) == DROPOUT}
     parts = dict.fromkeys(PARTS, 0.0)
     for event in events:
         part = _part(event, dropouts)

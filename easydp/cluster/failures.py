@@ -17,9 +17,7 @@ from easydp.errors import UsageError
 
 SHOWN_FRAMES = 4
 SHOWN_MESSAGE_LINES = 8
-LOST_PEER = re.compile(
-    r"Connection (closed|reset)|Broken pipe|remote process exited|communicator was aborted"
-)
+LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|communicator was aborted")
 
 
 class RunFailed(Exception):

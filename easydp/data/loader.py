@@ -32,9 +32,7 @@ class Work:
 class Loader:
     """Every rank works out the same micro-batches from the seed, and collates only its own."""
 
-    def __init__(
-        self, rows: Dataset, collate: Callable[[list, Seeds], Batch], config: Config, ranks: Ranks
-    ) -> None:
+    def __init__(self, rows: Dataset, collate: Callable[[list, Seeds], Batch], config: Config, ranks: Ranks) -> None:
         batch_size, micro_batch_size = config.train.batch_size, config.train.micro_batch_size
         assert batch_size and micro_batch_size, "the config has not been through settings.resolve"
         self.rows, self.collate, self.ranks = rows, collate, ranks

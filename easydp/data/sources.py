@@ -25,9 +25,7 @@ def find_files(source: str) -> list[Path]:
         if not matches:
             raise UsageError(f"no file matches {source}. Relative patterns start from {Path.cwd()}.")
     else:
-        raise UsageError(
-            f"{source} does not exist.{suggest_path(path) or ' Give a text file, a folder or a glob.'}"
-        )
+        raise UsageError(f"{source} does not exist.{suggest_path(path) or ' Give a text file, a folder or a glob.'}")
     files = sorted({file for match in matches for file in _files_below(match)})
     if not files:
         raise UsageError(f"{source} holds no files, hidden ones aside. Give a folder of text files.")

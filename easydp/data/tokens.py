@@ -107,9 +107,7 @@ def _read(key: str, source: str) -> TextRows:
         raise UsageError(f"data.{key}: {error}") from None
 
 
-def _tokenize(
-    texts: list[str], tokenizer: PreTrainedTokenizerBase, max_length: int
-) -> tuple[list[list[int]], int]:
+def _tokenize(texts: list[str], tokenizer: PreTrainedTokenizerBase, max_length: int) -> tuple[list[list[int]], int]:
     """The rows, and how many were cut. One token more than fits tells a cut row from one that just fits."""
     encoded = tokenizer(
         texts,

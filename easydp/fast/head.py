@@ -55,9 +55,7 @@ def summed_cross_entropy(hidden: Tensor, decoder: Decoder, labels: Tensor, vocab
     if len(labels) <= rows:
         return chunk_loss(hidden, labels)
     *earlier, last = zip(hidden.split(rows)[::-1], labels.split(rows)[::-1], strict=True)
-    losses = [
-        checkpoint(chunk_loss, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier
-    ]
+    losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
     return torch.stack([*losses, chunk_loss(*last)]).sum()
 
 

@@ -51,15 +51,11 @@ def row_by_row(
 ) -> Tensor:  # fmt: skip
     """A loop over the rows. On a CPU a call costs little beside a row's arithmetic."""
     k_lengths = k_rows.lengths.tolist()
-    rows = zip(
-        (q * scale).split(q_rows.lengths.tolist()), k.split(k_lengths), v.split(k_lengths), strict=True
-    )
+    rows = zip((q * scale).split(q_rows.lengths.tolist()), k.split(k_lengths), v.split(k_lengths), strict=True)
     outputs = []
     for query, key, value in rows:
         weights = torch.bmm(query.transpose(0, 1), key.permute(1, 2, 0)).softmax(-1)
-        outputs.append(
-            torch.bmm(dropout(weights, p) if p else weights, value.transpose(0, 1)).transpose(0, 1)
-        )
+        outputs.append(torch.bmm(dropout(weights, p) if p else weights, value.transpose(0, 1)).transpose(0, 1))
     return torch.cat(outputs)
 
 
@@ -129,9 +125,7 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads
 
     for q_lengths in (k_lengths, np.array([1, 21, 1, 10])):
         q_rows, k_rows = (to_device(Rows.of(lengths, kernel), device) for lengths in (q_lengths, k_lengths))
-        q, k, v, seed = (
-            random(int(lengths.sum())) for lengths in (q_lengths, k_lengths, k_lengths, q_lengths)
-        )
+        q, k, v, seed = (random(int(lengths.sum())) for lengths in (q_lengths, k_lengths, k_lengths, q_lengths))
         found = kernel(q, k, v, q_rows, k_rows, 0.0, size**-0.5)
         expected = row_by_row(q.float(), k.float(), v.float(), q_rows, k_rows, 0.0, size**-0.5)
         require(found, expected, "values")

@@ -75,9 +75,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, size) and returns (1, tokens, heads, size), as transformers expects."""
     if packing is None:
-        raise NotServed(
-            "it was called without the rows' layout; undo the fast path to use it on padded input"
-        )
+        raise NotServed("it was called without the rows' layout; undo the fast path to use it on padded input")
     _, heads, _, size = query.shape
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if packing.verify:
@@ -88,8 +86,7 @@ def _attention(
         narrowed, q_rows = (k, v), packing.kept_rows
         k, v = (x.view(-1, heads, size) for x in packed_context)
         if packing.verify and not all(
-            torch.allclose(own, whole[packing.kept], atol=1e-4)
-            for own, whole in zip(narrowed, (k, v), strict=True)
+            torch.allclose(own, whole[packing.kept], atol=1e-4) for own, whole in zip(narrowed, (k, v), strict=True)
         ):
             raise NotServed("its keys and values are more than projections of the layer's input")
     scale = size**-0.5 if scaling is None else scaling

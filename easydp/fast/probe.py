@@ -40,9 +40,7 @@ def speed_up(lm: MaskedLM, sample: MaskedRows, wanted: FastConfig, dtype: torch.
         parts, path = replace(parts, kernel=kernel), f"padding-free ({name})"
     lm.use(parts)
     narrowed = ["head"] * parts.masked_head + ["last layer"] * parts.trim_last_layer
-    return "; ".join(
-        [f"{path}, {' and '.join(narrowed)} on masked tokens only" if narrowed else path, *refused]
-    )
+    return "; ".join([f"{path}, {' and '.join(narrowed)} on masked tokens only" if narrowed else path, *refused])
 
 
 def _exact_parts(
@@ -60,9 +58,7 @@ def _exact_parts(
             return str(error).strip().partition("\n")[0]
         return None
 
-    everything = Parts(
-        kernel if wanted.packed else None, wanted.masked_head, wanted.packed and wanted.trim_last_layer
-    )
+    everything = Parts(kernel if wanted.packed else None, wanted.masked_head, wanted.packed and wanted.trim_last_layer)
     if everything == Parts():
         return everything, []
     expected = logits(Parts())
@@ -91,9 +87,7 @@ def _kernel(
         return kernels.choose_gpu_kernel(device, dtype, shape[0], shape[1], compiled)
     if compiled:  # a loop over rows would be compiled again for each set of lengths
         return kernels.pad_inside, "padded inside attention only"
-    return partial(
-        kernels.row_by_row, dropout=cpu.dropout
-    ) if tuned else kernels.row_by_row, "attention row by row"
+    return partial(kernels.row_by_row, dropout=cpu.dropout) if tuned else kernels.row_by_row, "attention row by row"
 
 
 @contextmanager

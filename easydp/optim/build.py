@@ -24,9 +24,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 def build_optimizer(settings: dict[str, Any], model: nn.Module) -> Optimizer:
     """The optimizer named by `_target_`, with no weight decay on norms and biases (whatever is not a matrix)."""
-    arguments = {
-        key: tuple(v) if isinstance(v, list) else v for key, v in settings.items() if key != "_target_"
-    }
+    arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in settings.items() if key != "_target_"}
     trained = [p for p in model.parameters() if p.requires_grad]
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p.dim() > 1]},
@@ -65,6 +63,4 @@ def check_optimizer(config: Config) -> None:
         if kind.__module__.startswith("torch.optim"):  # others may run on a GPU only
             optimizer.step()
     except Exception as error:
-        raise UsageError(
-            f"{kind.__name__} refuses the optimizer settings {config.optimizer}: {error}"
-        ) from error
+        raise UsageError(f"{kind.__name__} refuses the optimizer settings {config.optimizer}: {error}") from error

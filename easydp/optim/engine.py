@@ -41,9 +41,7 @@ class Engine:
         self.fused = kind in _FUSED and all(map(_can_fuse, optimizer.param_groups))
         # A scheduler's patched `step` and the user's hooks belong to the whole step, not to each part.
         self._optimizer = object.__new__(kind)
-        vars(self._optimizer).update(
-            {name: value for name, value in vars(optimizer).items() if name != "step"}
-        )
+        vars(self._optimizer).update({name: value for name, value in vars(optimizer).items() if name != "step"})
         vars(self._optimizer).update({name: OrderedDict() for name in _torch.hook_tables(optimizer)})
 
     def update(self, groups: list[Group], state: dict[Tensor, Any], divisor: Tensor, skip: Tensor) -> None:
@@ -78,9 +76,7 @@ class Engine:
         if self.elementwise:
             return
         for index, part in zip(members, parts, strict=True):
-            if changed := [
-                key for key in part if key != "params" and part[key] is not groups[index].get(key)
-            ]:
+            if changed := [key for key in part if key != "params" and part[key] is not groups[index].get(key)]:
                 raise UsageError(
                     f"{type(self._optimizer).__name__} keeps {changed[0]!r} across parameters, so it cannot update a "
                     "few at a time: turn off sharding and stepping in backward."
@@ -89,11 +85,7 @@ class Engine:
 
 def _can_fuse(group: Group) -> bool:
     chosen_otherwise = group.get("fused") is False or group.get("foreach") or group.get("differentiable")
-    return (
-        not chosen_otherwise
-        and not group.get("dampening")
-        and all(p.is_floating_point() for p in group["params"])
-    )
+    return not chosen_otherwise and not group.get("dampening") and all(p.is_floating_point() for p in group["params"])
 
 
 def _start_momentum(groups: list[Group], state: dict[Tensor, Any]) -> None:

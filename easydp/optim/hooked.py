@@ -40,9 +40,7 @@ class HookedOptimizer(Optimizer):
         if clip_norm is not None and not clip_norm > 0:
             raise UsageError(f"clip_norm={clip_norm} must be above 0; None turns clipping off.")
         if reducer.has_consumer:
-            raise UsageError(
-                "This model's gradients already go to a prepared optimizer: use one, with groups."
-            )
+            raise UsageError("This model's gradients already go to a prepared optimizer: use one, with groups.")
         self._engine = Engine(optimizer)
         self._group_of: dict[Tensor, int] = {}
         super().__init__(optimizer.param_groups, optimizer.defaults)
@@ -63,9 +61,7 @@ class HookedOptimizer(Optimizer):
 
     def _take_gradients(self, original: Optimizer) -> None:
         if not self._group_of.keys() <= set(self._reducer.module.parameters()):
-            raise UsageError(
-                "The optimizer holds parameters that are not the wrapped model's: move them into it."
-            )
+            raise UsageError("The optimizer holds parameters that are not the wrapped model's: move them into it.")
         sharding = buckets.cut if self._engine.elementwise else buckets.owned
         self._reducer.hand_over(self._on_share, sharding if self._sharded else buckets.replicated)
         whole_state.keep_own(self.state, self._reducer.buckets)
@@ -82,9 +78,7 @@ class HookedOptimizer(Optimizer):
         if self._reducer.unsynced:
             raise RuntimeError("step() came after a backward() under no_sync(): run the last one outside it.")
         if self._scaler is None and getattr(self, "found_inf", None) is not None:
-            raise RuntimeError(
-                "A GradScaler is stepping this optimizer: pass it as prepare_optimizer(scaler=...)."
-            )
+            raise RuntimeError("A GradScaler is stepping this optimizer: pass it as prepare_optimizer(scaler=...).")
         if self._reducer.has_consumer:
             self._step_by_shares()
         else:
@@ -161,9 +155,7 @@ class HookedOptimizer(Optimizer):
             _torch.report_overflow(self._scaler, self, skip)
         return divisor, skip
 
-    def _update(
-        self, bucket: Bucket, share: Tensor, used: Sequence[bool], divisor: Tensor, skip: Tensor
-    ) -> None:
+    def _update(self, bucket: Bucket, share: Tensor, used: Sequence[bool], divisor: Tensor, skip: Tensor) -> None:
         members: dict[int, list[Tensor]] = {}
         for position, target, grad in zip(bucket.positions, bucket.targets, bucket.split(share), strict=True):
             index = self._group_of.get(bucket.params[position])
@@ -183,6 +175,4 @@ def _not_finite(scalar: Tensor) -> Tensor:
 
 
 def _refuse_step(*_: object) -> None:
-    raise RuntimeError(
-        "This optimizer no longer gets gradients: step the one that prepare_optimizer returned."
-    )
+    raise RuntimeError("This optimizer no longer gets gradients: step the one that prepare_optimizer returned.")

@@ -32,10 +32,7 @@ def collect(state: State, buckets: list[Bucket]) -> State:
     whole: State = defaultdict(dict)
     for bucket in buckets:
         own = {
-            position: {
-                key: v.to("cpu", copy=True) if isinstance(v, Tensor) else v
-                for key, v in state[target].items()
-            }
+            position: {key: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for key, v in state[target].items()}
             for position, target in zip(bucket.positions, bucket.targets, strict=True)
             if state.get(target)
         }

@@ -37,9 +37,7 @@ class Bucket:
         self.positions = list(range(len(params)))
         self.targets = list(params)
 
-        gaps = [
-            end - start - p.numel() for p, (start, end) in zip(params, pairwise(self.starts), strict=True)
-        ]
+        gaps = [end - start - p.numel() for p, (start, end) in zip(params, pairwise(self.starts), strict=True)]
         self._padding = [(i + 1, params[i].new_zeros(gap)) for i, gap in enumerate(gaps) if gap][::-1]
         self._permuted = [(i, p.dim_order()) for i, p in enumerate(params) if not p.is_contiguous()]
 

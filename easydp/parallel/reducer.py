@@ -34,6 +34,7 @@ class Reducer:
         self.module = module
         self.syncing = True
         self.unsynced = False  # gradients have been accumulated since the last reduction
+        self._in_backward = False
         self.buckets: list[Bucket] = []
         self._layout: Layout = buckets.replicated
         self._consumer: weakref.WeakMethod[Consumer] | None = None
@@ -118,8 +119,7 @@ class Reducer:
             self._reset()
 
     def _reset(self) -> None:
-        self.unsynced = False
-        self._in_backward: bool = False
+        self.unsynced = self._in_backward = False
         self._missing: list[int] = [len(bucket.params) for bucket in self.buckets]
         self._used: list[list[bool]] = []  # for each bucket started so far, which gradients this rank had
         self._in_flight: deque[tuple[int, Pending]] = deque()
@@ -157,9 +157,7 @@ class Reducer:
         elif consumer := self._consumer():
             consumer(bucket, share, used)
         else:
-            raise RuntimeError(
-                "The optimizer that prepare_optimizer returned is gone: keep it, and step that one."
-            )
+            raise RuntimeError("The optimizer that prepare_optimizer returned is gone: keep it, and step that one.")
 
 
 def _on_gradient(reducer: weakref.ref[Reducer], index: int, _param: Tensor) -> None:

@@ -83,13 +83,9 @@ class EasyDataParallel(nn.Module):
         """The wrapped model's, with its own keys."""
         return self.module.state_dict(*args, **kwargs)
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if assign:
-            raise UsageError(
-                "assign=True would replace the parameters that are hooked: load before wrapping."
-            )
+            raise UsageError("assign=True would replace the parameters that are hooked: load before wrapping.")
         return self.module.load_state_dict(state_dict, strict)
 
     def __getattr__(self, name: str) -> Any:

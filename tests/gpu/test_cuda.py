@@ -45,9 +45,7 @@ def test_loss_and_every_gradient_equal_the_stock_padded_models(family, dtype, fa
     if fallback:
         lm.use(replace(lm.parts, kernel=kernels.pad_inside))
     for seed in range(6):
-        assert_same_as_stock(
-            lm, stock, random_rows(seed), None if dtype == torch.float32 else dtype, TOLERANCES[dtype]
-        )
+        assert_same_as_stock(lm, stock, random_rows(seed), None if dtype == torch.float32 else dtype, TOLERANCES[dtype])
 
 
 def _matches_plain_without_tf32(*settings):
