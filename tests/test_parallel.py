@@ -1,6 +1,7 @@
 import gc
 import random
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -207,3 +208,16 @@ def _freed_without_the_collector():
 
 def test_deleting_the_wrapper_frees_the_model(ranks):
     assert ranks.run(2, _freed_without_the_collector) == [True, True]
+
+
+def _run_example(source):
+    names = {}
+    exec(source, names)
+    return names["model"].weight.tolist(), names["optimizer"].grad_norm.item()
+
+
+def test_the_manuals_example_runs(ranks):
+    page = (Path(__file__).parents[1] / "docs" / "wrapper.md").read_text()
+    first, second = ranks.run(2, _run_example, page.split("```python")[1].split("```")[0])
+    assert first == second
+    assert first[1] > 0

@@ -11,8 +11,8 @@ from easydp import _torch
 
 
 def environment() -> dict[str, str]:
-    """Variables for a rank. By default glibc returns each large tensor to the kernel, and faults it in again."""
-    return {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    """Variables for a rank, so that glibc keeps its heap, on huge pages, and does not fault each large tensor in."""
+    return {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def tune(model: nn.Module) -> str:
@@ -58,11 +58,12 @@ class _OneDnnLinear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        rows = grad.reshape(-1, grad.shape[-1])
+        rows, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
         for_x, for_weight, for_bias = ctx.needs_input_grad
+        # Copying a transposed operand costs less than oneDNN loses on reading it in place.
         return (
-            _torch.onednn_linear(grad, weight.t()) if for_x else None,
-            _torch.onednn_linear(rows.t(), x.reshape(len(rows), -1).t()) if for_weight else None,
+            _torch.onednn_linear(grad, weight.t().contiguous()) if for_x else None,
+            _torch.onednn_linear(rows.t().contiguous(), x.t().contiguous()) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
 

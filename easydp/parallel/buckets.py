@@ -18,8 +18,6 @@ from easydp.parallel.collectives import Pending
 from easydp.parallel.ranks import Ranks
 
 BUCKET_BYTES = 25 * 2**20
-# A gradient this large travels alone and is not copied. On a GPU a copy is cheaper than another call.
-_ALONE_BYTES = {"cpu": 2**20}
 _ALIGN = 16  # elements; vectorised kernels need each tensor to start on such a boundary
 
 
@@ -162,7 +160,7 @@ def _group(params: Sequence[Tensor], limit: int) -> list[list[Tensor]]:
     room: dict[torch.dtype, int] = {}
     for i in reversed(range(len(params))):
         p = params[i]
-        if p.nbytes >= min(limit, _ALONE_BYTES.get(p.device.type, limit)):
+        if p.nbytes >= limit:  # it travels alone, and is not copied
             groups.append([i])
             continue
         if p.nbytes > room.get(p.dtype, -1):
