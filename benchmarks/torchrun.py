@@ -1,26 +1,15 @@
-"""torchrun on loopback only: `python -m benchmarks.torchrun RANKS MODULE [ARGUMENT ...]`."""
+"""torchrun, listening on loopback only: `python -m benchmarks.torchrun RANKS MODULE [ARGUMENT...]`."""
 
-import socket
 import sys
 
-from torch.distributed import TCPStore, run
+from torch.distributed import run
 
-HOST = "127.0.0.1"
+from easydp.cluster.local import LOOPBACK, loopback_store
 
 
 def main(ranks: str, module: str, *arguments: str) -> None:
-    # torchrun's own store would listen on every interface. It joins a multi-tenant one on the same port.
-    listener = socket.create_server((HOST, 0))
-    port = listener.getsockname()[1]
-    _store = TCPStore(
-        HOST,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
-    rendezvous = ["--rdzv-backend=static", f"--master-addr={HOST}", f"--master-port={port}"]
+    store = loopback_store()
+    rendezvous = ["--rdzv-backend=static", f"--master-addr={LOOPBACK}", f"--master-port={store.port}"]
     run.main([f"--nproc-per-node={ranks}", *rendezvous, "--module", module, *arguments])
 
 

@@ -21,6 +21,12 @@ def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
     torch._foreach_div_(tensors, divisor)
 
 
+def norm_of_each(tensors: list[Tensor]) -> list[Tensor]:
+    """Summed in fp32 at least, in one call."""
+    double = any(tensor.dtype == torch.float64 for tensor in tensors)
+    return list(torch._foreach_norm(tensors, 2, dtype=torch.float64 if double else torch.float32))
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: run `callback` when that pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -32,7 +32,7 @@ def run_ranks(folder: Path, device_type: str, nproc: int, cpu_tuning: bool) -> N
         _stderr_to(folder / "logs" / "launcher.log"),
         TemporaryDirectory(prefix="easydp-agent-") as scratch,
     ):
-        store = _loopback_store()
+        store = loopback_store()
         agent = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -70,7 +70,7 @@ def _rank_environment(folder: Path, device_type: str, nproc: int, cpu_tuning: bo
     return {**defaults, **os.environ, "EASYDP_RUN_DIR": str(folder), "EASYDP_LAUNCHER_PID": str(os.getpid())}
 
 
-def _loopback_store() -> TCPStore:
+def loopback_store() -> TCPStore:
     """A store on a free port, for the agent to share. One that it made itself would listen everywhere."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]

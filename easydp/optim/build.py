@@ -45,7 +45,7 @@ def build_schedule(settings: ScheduleConfig, optimizer: Optimizer, steps: int) -
 
 
 def check_optimizer(config: Config) -> None:
-    """Refuse an optimizer that cannot work, by taking a step with it on a toy model."""
+    """Refuse an optimizer that cannot work, by building it for a toy model. A step could open a CUDA context."""
     target = config.optimizer["_target_"]
     kind = locate(target)
     if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
@@ -56,11 +56,7 @@ def check_optimizer(config: Config) -> None:
         for key in sorted(config.optimizer.keys() - {"_target_", *accepted}):
             advice = suggest(key, accepted) or f" Remove it with '~optimizer.{key}'."
             raise UsageError(f"optimizer.{key} is not an argument of {kind.__name__}.{advice}")
-    toy = nn.Linear(2, 2)
-    toy(torch.ones(2)).sum().backward()
     try:
-        optimizer = build_optimizer(config.optimizer, toy)
-        if kind.__module__.startswith("torch.optim"):  # others may run on a GPU only
-            optimizer.step()
+        build_optimizer(config.optimizer, nn.Linear(2, 2))
     except Exception as error:
         raise UsageError(f"{kind.__name__} refuses the optimizer settings {config.optimizer}: {error}") from error

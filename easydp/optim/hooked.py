@@ -2,7 +2,7 @@
 
                               during backward                    in step()
 neither sharded nor hooked    .grad becomes the average          norm, update
-clipping, scaler or sharding  keep this rank's share             norm, update and gather, by bucket
+clipping, scaler or sharding  keep this rank's share             norm, update, gather
 in_backward alone             update by each share, and drop it  norm, gather
 """
 
@@ -17,10 +17,12 @@ from easydp import _torch
 from easydp.errors import UsageError
 from easydp.optim import state as whole_state
 from easydp.optim.engine import Engine
-from easydp.optim.norm import sum_of_squares, total_norm
+from easydp.optim.norm import total_norm
 from easydp.parallel import buckets
 from easydp.parallel.buckets import Bucket
 from easydp.parallel.reducer import Reducer
+
+Shares = dict[Bucket, tuple[Tensor, Sequence[bool]]]  # each with which of the bucket's parameters were used
 
 
 class HookedOptimizer(Optimizer):
@@ -53,8 +55,8 @@ class HookedOptimizer(Optimizer):
 
         self._one = torch.ones((), device=reducer.ranks.device)
         self._ranks_summed = self._one * reducer.ranks.world_size
-        self._shares: dict[Bucket, tuple[Tensor, Sequence[bool]]] = {}
-        self._squares: dict[Bucket, Tensor] = {}
+        self._shares: Shares = {}  # waiting for step()
+        self._norms: dict[Bucket, Tensor] = {}  # of the shares that were used at once
         self.state = optimizer.state
         if sharded or in_backward:
             self._take_gradients(optimizer)
@@ -83,14 +85,12 @@ class HookedOptimizer(Optimizer):
             self._step_by_shares()
         else:
             grads = [p.grad for p in self._group_of if p.grad is not None]
-            norm = total_norm(grads).to(self._one)
+            norm = total_norm(grads).to(self._one.device)
             self._engine.update(self.param_groups, self.state, *self._judge(norm, self._one))
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not self.updates_at_once:
-            self._shares.clear()
-            self._squares.clear()
+        self._shares.clear()
         self._reducer.unsynced = False
         super().zero_grad(set_to_none)
 
@@ -114,35 +114,33 @@ class HookedOptimizer(Optimizer):
 
     @torch.no_grad()
     def _on_share(self, bucket: Bucket, share: Tensor, used: Sequence[bool]) -> None:
-        if bucket in self._squares and self.updates_at_once:
+        if not self.updates_at_once:
+            if bucket in self._shares:
+                earlier, used_earlier = self._shares[bucket]
+                share, used = share.add_(earlier), [a or b for a, b in zip(used, used_earlier, strict=True)]
+            self._shares[bucket] = share, used
+            return
+        if bucket in self._norms:
             raise RuntimeError(
                 "A second backward() before step() would update the weights twice, as in_backward is on: "
                 "run all but the last under model.no_sync()."
             )
-        if bucket in self._shares:
-            earlier, used_earlier = self._shares[bucket]
-            share, used = share.add_(earlier), [a or b for a, b in zip(used, used_earlier, strict=True)]
-        self._squares[bucket] = squares = sum_of_squares(share)
-        if self.updates_at_once:
-            self._update(bucket, share, used, self._ranks_summed, _not_finite(squares))
-        else:
-            self._shares[bucket] = share, used
+        self._norms[bucket] = norm = total_norm([share])
+        self._update({bucket: (share, used)}, self._ranks_summed, _not_finite(norm))
 
     def _step_by_shares(self) -> None:
-        if not self._squares:
+        # The norm of the buckets' norms is that of their shares.
+        parts = [*self._norms.values(), *(share for share, _ in self._shares.values())]
+        if not parts:
             return
-        squares = torch.stack(list(self._squares.values())).sum()
+        norm = total_norm(parts)
         if self._sharded:
-            self._reducer.ranks.sum(squares)
-        divisor, skip = self._judge(squares.sqrt(), self._ranks_summed)
-        gathers = []
-        for bucket in self._reducer.buckets:
-            if bucket in self._shares:
-                self._update(bucket, *self._shares.pop(bucket), divisor, skip)
-            gathers.append(bucket.gather())  # overlaps the updates of the buckets after it
-        for gather in filter(None, gathers):
+            norm = self._reducer.ranks.sum(norm.square()).sqrt()
+        self._update(self._shares, *self._judge(norm, self._ranks_summed))
+        self._shares.clear()
+        self._norms.clear()
+        for gather in filter(None, [bucket.gather() for bucket in self._reducer.buckets]):
             gather.wait()
-        self._squares.clear()
 
     def _judge(self, norm: Tensor, ranks_summed: Tensor) -> tuple[Tensor, Tensor]:
         """From the norm of the raw gradients: what to divide them by, and whether to skip the update."""
@@ -155,19 +153,22 @@ class HookedOptimizer(Optimizer):
             _torch.report_overflow(self._scaler, self, skip)
         return divisor, skip
 
-    def _update(self, bucket: Bucket, share: Tensor, used: Sequence[bool], divisor: Tensor, skip: Tensor) -> None:
+    def _update(self, shares: Shares, divisor: Tensor, skip: Tensor) -> None:
+        """One call of the optimizer, however many buckets: a GPU would wait for the host through many."""
         members: dict[int, list[Tensor]] = {}
-        for position, target, grad in zip(bucket.positions, bucket.targets, bucket.split(share), strict=True):
-            index = self._group_of.get(bucket.params[position])
-            if used[position] and index is not None:
-                target.grad = grad
-                members.setdefault(index, []).append(target)
+        for bucket, (share, used) in shares.items():
+            for position, target, grad in zip(bucket.positions, bucket.targets, bucket.split(share), strict=True):
+                index = self._group_of.get(bucket.params[position])
+                if used[position] and index is not None:
+                    target.grad = grad
+                    members.setdefault(index, []).append(target)
         if members:
             self._engine.update_part(self.param_groups, members, self.state, divisor, skip)
-        for target in bucket.targets:
-            target.grad = None
-        # If backward still needs one of these weights, autograd now says so instead of using the new value.
-        torch.autograd.graph.increment_version(bucket.params)
+        for bucket in shares:
+            for target in bucket.targets:
+                target.grad = None
+            # If backward still needs one of these weights, autograd now says so instead of using the new value.
+            torch.autograd.graph.increment_version(bucket.params)
 
 
 def _not_finite(scalar: Tensor) -> Tensor:

@@ -1,21 +1,26 @@
-"""Squared gradient norms. On a CPU one fp32 norm over millions of elements is off by 1e-4 or more, by an
-amount that depends on how the gradient was cut, so large tensors are summed in blocks."""
+"""The gradient norm, to fp32's accuracy however the gradient is cut."""
 
 import torch
 from torch import Tensor
 
+from easydp import _torch
+
 _BLOCK = 4096
 
 
-def sum_of_squares(flat: Tensor) -> Tensor:
+def total_norm(grads: list[Tensor]) -> Tensor:
+    """The norm of all of `grads` together, as an fp32 scalar on their device."""
+    if not grads:
+        return torch.zeros(())
+    norms = _torch.norm_of_each([_blockwise(g) for g in grads] if grads[0].is_cpu else grads)
+    return torch.linalg.vector_norm(torch.stack(norms)).float()
+
+
+def _blockwise(grad: Tensor) -> Tensor:
+    """A short tensor of the same norm. A CPU's running sum over millions of elements is off by 1e-4 or more."""
+    if grad.numel() <= _BLOCK:
+        return grad
+    flat = grad.flatten()
     edge = len(flat) - len(flat) % _BLOCK
     dtype = torch.promote_types(flat.dtype, torch.float32)
-    blocks = torch.linalg.vector_norm(flat[:edge].view(-1, _BLOCK), dim=1, dtype=dtype)
-    return torch.cat([blocks, flat[edge:].abs()]).square().sum(dtype=torch.float32)
-
-
-def total_norm(grads: list[Tensor]) -> Tensor:
-    """A GPU sums in a tree, so there one call serves all."""
-    if grads and grads[0].is_cpu:
-        grads = [sum_of_squares(g.flatten()).sqrt() if g.numel() > _BLOCK else g for g in grads]
-    return torch.nn.utils.get_total_norm(grads)
+    return torch.cat([torch.linalg.vector_norm(flat[:edge].view(-1, _BLOCK), dim=1, dtype=dtype), flat[edge:]])
