@@ -30,6 +30,10 @@ RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "train.micro_batch_size": (lambda x: x >= 1, "1 or more"),
     "train.clip_norm": (lambda x: x > 0, "a number above 0, or null for no clipping"),
     "schedule.warmup": (lambda x: x >= 0, "a fraction of the run from 0 to 1, or a number of steps"),
+    **{
+        f"optimizer.{name}": (lambda x: type(x) in (int, float) and x >= 0, "a number, 0 or more")
+        for name in ("lr", "weight_decay", "momentum")
+    },
     "launch.nproc": (lambda x: x >= 1, "1 or more"),
 }
 

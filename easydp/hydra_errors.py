@@ -30,7 +30,10 @@ def explain(error: Exception) -> str:
         return _unreadable(error.override)
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
-        return f"{group}={option} is not one of {', '.join(error.options)}.{suggest(option, error.options)}"
+        hint = suggest(option, error.options)
+        if group == "model" and not hint:
+            hint = " For a hub model or a folder, write model.name=NAME."
+        return f"{group}={option} is not one of {', '.join(error.options)}.{hint}"
     if text.startswith("Config group override must be"):
         return "A group takes the name of an option, not null or a number: logger=none turns the logger off."
     if override := re.match(r"Could not override '([^']*)'", text):

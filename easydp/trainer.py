@@ -15,16 +15,13 @@ from easydp.callbacks.base import Callback, Record, Run
 from easydp.callbacks.provenance import provenance
 from easydp.data.loader import Loader, Work
 from easydp.describe import describe_loop
-from easydp.errors import UsageError
+from easydp.divergence import Divergence
 from easydp.fast import cpu
 from easydp.metrics import StepLog, peak_memory_bytes
 from easydp.optim.build import build_optimizer, build_schedule
 from easydp.parallel.ranks import join
 from easydp.parallel.wrapper import EasyDataParallel
 from easydp.recipe import Recipe
-
-# So many non-finite steps in a row end the run. fp16 starts with several, while its loss scale settles.
-_PATIENCE = {"fp32": 5, "bf16": 5, "fp16": 25}
 
 
 class Trainer:
@@ -65,7 +62,7 @@ class Trainer:
             "world_size": ranks.world_size,
             "train_examples": len(train_rows),
         }
-        self._non_finite_in_a_row = 0
+        self._divergence = Divergence(train.precision, steps)
         cuda = ranks.device.type == "cuda"
         self._generator = torch.cuda.default_generators[ranks.device.index] if cuda else torch.default_generator
 
@@ -79,6 +76,7 @@ class Trainer:
                 self.recipe.export(self.model.module, self.run.dir / "model")
                 self.summary["model"] = str(self.run.dir / "model")
             peaks = self.ranks.exchange(peak_memory_bytes(self.ranks.device))
+            self._divergence.check_result()  # after the export, as one bad last batch leaves the weights sound
             self.summary.update(status="finished", peak_memory_bytes=max(peaks))
         except KeyboardInterrupt:
             self.summary.update(status="interrupted")
@@ -102,7 +100,7 @@ class Trainer:
             pause = step == self.run.steps or (every and step % every == 0)
             if pause or self.log.due:
                 self._report(self.log.fetch())
-                self._stop_if_diverged(step)
+                self._divergence.check()
             if pause:
                 self.evaluate(step)
                 self.log.restart_clock()
@@ -163,19 +161,9 @@ class Trainer:
         return precision.autocast(self.config.train.precision, self.ranks.device)
 
     def _report(self, records: list[Record]) -> None:
-        for record in records:
-            if "train/grad_norm" in record:
-                finite = math.isfinite(record["train/grad_norm"])
-                self._non_finite_in_a_row = 0 if finite else self._non_finite_in_a_row + 1
+        self._divergence.observe(records)
         for callback in self.callbacks if records else ():
             callback.on_metrics(self.run, records)
-
-    def _stop_if_diverged(self, step: int) -> None:
-        if self._non_finite_in_a_row >= min(_PATIENCE[self.config.train.precision], self.run.steps):
-            raise UsageError(
-                f"The gradient was not finite in the {self._non_finite_in_a_row} steps up to step {step}, so the "
-                "run has stopped. Try a lower optimizer.lr, or another train.precision."
-            )
 
     def _end(self) -> None:
         """Every callback hears of the end, even if the device or another callback has failed."""

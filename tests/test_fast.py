@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from easydp.blocks import repeated_blocks
 from easydp.fast import cpu, head, kernels
 from easydp.fast.masked_lm import Parts
+from easydp.fast.probe import attention_needs
 from easydp.nested import to_device
 from fast_parity import (
     MAIN_FAMILIES,
@@ -117,16 +118,44 @@ def test_multiplies_are_spent_on_real_and_masked_tokens_only():
 
 
 def test_logits_are_made_and_kept_one_chunk_at_a_time():
-    stock, rows, saved = stock_model("bert"), masked_rows([60, 50, 55, 40]), []
+    stock, rows, saved = stock_model("bert"), masked_rows([60, 50, 55, 40] * 4), []
     lm, _ = fast_copy(stock)
-    with mock.patch.object(head, "CHUNK_LOGITS", 7 * VOCABULARY):
+    with mock.patch.object(head, "CHUNK_LOGITS", 40 * VOCABULARY):
         assert_same_as_stock(lm, stock, rows)
         keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
         with Operations() as seen, keep:
             lm(lm.collate(rows))
-    assert max(shape[0] for shape in seen.shapes if shape[1:] == (VOCABULARY,)) == 7
+    assert max(shape[0] for shape in seen.shapes if shape[1:] == (VOCABULARY,)) == 40
     kept = {t.data_ptr(): len(t) for t in saved if t.shape[1:] == (VOCABULARY,) and len(t) != 32}
-    assert sum(kept.values()) <= 7 < rows.items
+    assert sum(kept.values()) <= 40 < rows.items / 3
+
+
+def test_a_large_vocabulary_is_not_cut_into_chunks_smaller_than_its_table():
+    lm, _ = fast_copy(stock_model("bert"))
+    with mock.patch.object(head, "CHUNK_LOGITS", 1), Operations() as seen:
+        lm(lm.collate(masked_rows([60, 50, 55, 40])))
+    assert seen.names.count("_log_softmax.default") == 2
+
+
+def test_a_kernel_gets_one_dtype_under_autocast_even_after_rotary_positions():
+    lm, _ = fast_copy(stock_model("eurobert", num_key_value_heads=4, mask_token_id=3))
+    assert lm.parts.kernel
+    watched = mock.Mock(wraps=kernels.row_by_row)
+    lm.use(replace(lm.parts, kernel=watched))
+    with torch.autocast("cpu", torch.bfloat16):
+        lm(lm.collate(random_rows(0)))
+    assert {x.dtype for call in watched.call_args_list for x in call.args[:3]} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1])
+def test_a_kernels_dropout_matters_only_to_a_model_that_uses_it(p):
+    lm, _ = fast_copy(stock_model("bert", attention_probs_dropout_prob=p))
+    parts, needs = lm.parts, attention_needs(lm, random_rows(0))
+    assert needs == (4, 8, p > 0)
+    assert lm.parts == parts and not lm.model.training
+    with mock.patch.object(kernels, "efficient", _drops_others_in_backward):
+        kernel, _ = kernels.choose_gpu_kernel(torch.device("cpu"), torch.float32, *needs)
+    assert kernel is (kernels.pad_inside if p else _drops_others_in_backward)
 
 
 def test_the_tied_table_gets_one_dense_gradient():

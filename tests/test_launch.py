@@ -93,7 +93,7 @@ def test_cfg_job_prints_the_config(tmp_path: Path) -> None:
 @pytest.mark.parametrize(
     ("override", "env", "expected"),
     [
-        ("optimizer.lr=-1", {}, "Invalid learning rate"),
+        ("optimizer.betas=[2,0.9]", {}, "Invalid beta"),
         ("recipe._target_=pathlib.Path", {}, "is not a recipe"),
         ("data.train=empty.txt", {}, "is empty"),
         ("run.dir=empty.txt/run", {}, "is a file"),

@@ -77,6 +77,23 @@ def test_gradients_are_freed_during_backward_and_state_is_split(ranks, clip):
         assert share == pytest.approx(0.5, abs=0.01)
 
 
+def _live_gradients_with_an_unused_layer():
+    with mock.patch.object(buckets, "BUCKET_BYTES", 64 * 65 * 4):
+        model, optimizer = prepared(in_backward=True)
+        x, live = torch.randn(4, 64, requires_grad=True), []
+        x.register_hook(lambda _: live.append(sum(p.grad is not None for p in model.parameters())))
+        for _ in range(3):
+            model.module[:-1](x).sum().backward()
+            optimizer.step()
+    return live
+
+
+def test_an_unused_layer_holds_up_the_other_buckets_only_once(ranks):
+    for first, *later in ranks.run(2, _live_gradients_with_an_unused_layer):
+        assert first >= 12
+        assert max(later) <= 2
+
+
 def _poisoned_step(shard, in_backward, clip, name):
     model = EasyDataParallel(stack(), shard=shard)
     optimizer = model.prepare_optimizer(OPTIMIZERS[name](model.parameters()), in_backward=in_backward, clip_norm=clip)

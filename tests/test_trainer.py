@@ -181,7 +181,7 @@ class Poisoned(MaskedLanguageModel):
 
 
 class Diverged(Poisoned):
-    bad_passes = range(2, 100)
+    bad_passes = range(2, 7)
 
 
 def test_a_nan_step_is_skipped_and_logged(ranks):
@@ -192,7 +192,7 @@ def test_a_nan_step_is_skipped_and_logged(ranks):
 
 def _diverge():
     with (
-        mock.patch.object(metrics, "FETCH_SECONDS", 0),
+        mock.patch.object(metrics, "FETCH_SECONDS", 1e6),  # the streak is over by the time it is fetched
         pytest.raises(UsageError, match="5 steps up to step 6"),
     ):
         fit(recipe=Diverged)
@@ -200,6 +200,15 @@ def _diverge():
 
 def test_nan_steps_in_a_row_stop_the_run(ranks):
     ranks.run(2, _diverge)
+
+
+def _end_on_nan():
+    with pytest.raises(UsageError, match="ended on a loss of nan"):
+        fit("optimizer.lr=1e30", "train.steps=3")
+
+
+def test_a_run_that_diverges_in_its_last_steps_does_not_pass_for_finished(ranks):
+    ranks.run(2, _end_on_nan)
 
 
 class HostReads(Callback):

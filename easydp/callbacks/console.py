@@ -26,7 +26,7 @@ class ConsoleReport(Callback):
         if run.rank != 0:
             return
         for label, text in run.description.items():
-            self._output.line(label, text)
+            self._output.paragraph(label, text)
         self._output.console.line()
         self._pace.steps = run.steps
         if self._output.is_terminal and run.steps:
@@ -59,7 +59,7 @@ class ConsoleReport(Callback):
         self._output.line(status, outcome, "bold green" if status == "finished" else "bold red")
         if self._withheld:
             self._warn(f"the gradient was not finite in {self._withheld:,} of these steps")
-        if (last := self._last_evaluation) and last["step"]:
+        if (last := self._last_evaluation) and 0 < last["step"] == summary.get("steps"):
             before = "" if self._loss_before is None else f"{self._loss_before:.4f} -> "
             self._output.line("held-out", f"loss {before}{last['eval/loss']:.4f}")
         if summary.get("model"):
@@ -69,10 +69,8 @@ class ConsoleReport(Callback):
         self._last_evaluation = record
         if record["step"] == 0:
             self._loss_before = record["eval/loss"]
-        self._output.line(
-            "held-out",
-            f"loss {record['eval/loss']:.4f} at step {record['step']} ({record['eval/examples']:,} rows)",
-        )
+        rows = f"{record['eval/examples']:,} row{'s' * (record['eval/examples'] != 1)}"
+        self._output.line("held-out", f"loss {record['eval/loss']:.4f} at step {record['step']} ({rows})")
 
     def _warn_if_withheld(self, record: Record) -> None:
         for key, effect in _WITHHELD.items():

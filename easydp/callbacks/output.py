@@ -2,6 +2,7 @@
 
 import os
 import sys
+import textwrap
 from contextlib import suppress
 from typing import IO, cast
 
@@ -24,6 +25,12 @@ class Output:
     def line(self, label: str, text: str, style: str = "bold") -> None:
         """`text` beside `label`. Neither is read as markup."""
         self.console.print(Text.assemble((f"{label:<10} ", style), text))
+
+    def paragraph(self, label: str, text: str) -> None:
+        """As `line`, but on a terminal it is wrapped between words, clear of the labels."""
+        width = max(self.console.width - 11, 20)
+        lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) if self.is_terminal else []
+        self.line(label, f"\n{'':11}".join(lines) or text)
 
 
 class _SafeStream:

@@ -4,7 +4,6 @@ import time
 from collections import deque
 
 from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Column
 
 from easydp.callbacks.base import Record
 from easydp.callbacks.output import Output
@@ -66,11 +65,11 @@ class Bar:
         self._progress = Progress(
             TextColumn(f"{'step':<10}", style="bold"),
             TextColumn("{task.completed}/{task.total}"),
-            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            # Short of the full width, or the ^C that a terminal echoes would start a second bar.
+            BarColumn(bar_width=min(max(output.console.width - 70, 5), 40)),
             TextColumn("{task.description}", markup=False),
             console=output.console,
             auto_refresh=False,
-            expand=True,
             redirect_stderr=False,  # it belongs in the rank's log file
         )
         self._task = self._progress.add_task("", total=pace.steps)

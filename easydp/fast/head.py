@@ -11,6 +11,8 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from easydp.fast.packed import NotServed
+
 CHUNK_LOGITS = 2**24
 
 Decoder = Callable[[Tensor], Tensor]
@@ -24,7 +26,7 @@ def run_to_decoder(model: PreTrainedModel, inputs: dict[str, Any]) -> tuple[Tens
     """Run `model` up to its last linear layer. Returns that layer's input, and the layer to apply to any of it."""
     decoder, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if not isinstance(decoder, nn.Linear):
-        raise TypeError("its vocabulary head is not a linear layer")
+        raise NotServed("its vocabulary head is not a linear layer")
     shared: dict[str, Tensor] = {}
 
     def stop(_module: nn.Module, args: tuple[Tensor]) -> None:
@@ -42,7 +44,7 @@ def run_to_decoder(model: PreTrainedModel, inputs: dict[str, Any]) -> tuple[Tens
             model(**inputs)
         except _Reached as reached:
             return reached.args[0], lambda hidden: functional_call(decoder, shared, (hidden,))
-    raise TypeError("its forward pass does not call the vocabulary head")
+    raise NotServed("its forward pass does not call the vocabulary head")
 
 
 def summed_cross_entropy(hidden: Tensor, decoder: Decoder, labels: Tensor, vocabulary: int) -> Tensor:
@@ -51,7 +53,8 @@ def summed_cross_entropy(hidden: Tensor, decoder: Decoder, labels: Tensor, vocab
     def chunk_loss(hidden: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(decoder(hidden).float(), labels, reduction="sum")
 
-    rows = max(CHUNK_LOGITS // vocabulary, 1)
+    # Each chunk makes a gradient for the whole table, so smaller chunks than the table save little and cost much.
+    rows = max(CHUNK_LOGITS // vocabulary, hidden.shape[-1])
     if len(labels) <= rows:
         return chunk_loss(hidden, labels)
     *earlier, last = zip(hidden.split(rows)[::-1], labels.split(rows)[::-1], strict=True)

@@ -91,7 +91,7 @@ efficient: Kernel = partial(_variable_length, _torch.efficient_attention)
 
 
 def choose_gpu_kernel(
-    device: torch.device, dtype: torch.dtype, heads: int, size: int, compiled: bool = False
+    device: torch.device, dtype: torch.dtype, heads: int, size: int, dropout: bool = True, compiled: bool = False
 ) -> tuple[Kernel, str]:
     """The fastest kernel that is right on this card for this shape, and its name for the summary."""
     candidates = {}
@@ -102,7 +102,7 @@ def choose_gpu_kernel(
     refused = ""
     for name, kernel in candidates.items():
         try:
-            check_kernel(kernel, device, dtype, heads, size)
+            check_kernel(kernel, device, dtype, heads, size, dropout)
         except Exception as error:  # an unsupported card, size or torch build
             refused += f"; {name} was refused: {str(error).strip().partition(chr(10))[0]}"
         else:
@@ -110,8 +110,10 @@ def choose_gpu_kernel(
     return pad_inside, "padded inside attention only" + refused
 
 
-def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, size: int) -> None:
-    """Raise unless `kernel` gives the values and gradients of the loop over rows, and drops out soundly."""
+def check_kernel(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, size: int, dropout: bool = True
+) -> None:
+    """Raise unless `kernel` gives the values and gradients of the loop over rows, and any `dropout` is sound."""
     tolerance = 1e-3 if dtype == torch.float32 else 3e-2
     generator = torch.Generator().manual_seed(0)
     k_lengths = np.array([3, 141, 1, 70])
@@ -119,8 +121,8 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads
     def random(tokens: int) -> Tensor:
         return torch.randn(tokens, heads, size, generator=generator).to(device, dtype).requires_grad_()
 
-    def require(found: Tensor, expected: Tensor, what: str, within: float = tolerance) -> None:
-        if not (found.float() - expected).norm() <= within * expected.norm():
+    def require(found: Tensor, expected: Tensor, what: str) -> None:
+        if not (found.float() - expected).norm() <= tolerance * expected.norm():
             raise ArithmeticError(f"its {what} differ from plain attention's")
 
     for q_lengths in (k_lengths, np.array([1, 21, 1, 10])):
@@ -132,6 +134,8 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads
         gradients = (torch.autograd.grad(output, (q, k, v), seed.to(output)) for output in (found, expected))
         for ours, theirs in zip(*gradients, strict=True):
             require(ours, theirs.float(), "gradients")
+        if not dropout:
+            continue
 
         # The output is linear in v, so <output, output> = <v, dv> only if backward drops what forward dropped.
         dropped = kernel(q, k, v, q_rows, k_rows, 0.5, size**-0.5)

@@ -89,6 +89,10 @@ def _attention(
             torch.allclose(own, whole[packing.kept], atol=1e-4) for own, whole in zip(narrowed, (k, v), strict=True)
         ):
             raise NotServed("its keys and values are more than projections of the layer's input")
+    device = q.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        # Rotary positions and norms return fp32, and autocast does not reach the variable-length kernels.
+        q, k, v = (x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
     scale = size**-0.5 if scaling is None else scaling
     return packing.kernel(q, k, v, q_rows, packing.rows, dropout, scale).unsqueeze(0), None
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from easydp.config import FastConfig
 from easydp.data.masking import MaskedRows
 from easydp.fast import cpu, kernels
-from easydp.fast.kernels import Kernel
+from easydp.fast.kernels import Kernel, Rows
 from easydp.fast.masked_lm import MaskedLM, Parts
 from easydp.fast.packed import NotServed
 from easydp.nested import to_device
@@ -26,26 +25,21 @@ def speed_up(lm: MaskedLM, sample: MaskedRows, wanted: FastConfig, dtype: torch.
     `sample` should hold two short rows and then the longest. `dtype` is the one that attention will run in.
     """
     device = next(lm.parameters()).device
-    shapes: list[torch.Size] = []
-
-    def watched(q: Tensor, *rest: Any) -> Tensor:
-        shapes.append(q.shape[1:])
-        return kernels.row_by_row(q, *rest)
-
     with torch.no_grad(), _unsettled(lm):
-        parts, refused = _exact_parts(lm, sample, wanted, watched, device)
+        parts, refused = _exact_parts(lm, sample, wanted, device)
     path = "padded"
     if parts.kernel:
-        kernel, name = _kernel(device, dtype, shapes[0], compiled, wanted.cpu_tuning)
+        if device.type == "cuda":
+            kernel, name = kernels.choose_gpu_kernel(device, dtype, *attention_needs(lm, sample), compiled)
+        else:
+            kernel, name = _cpu_kernel(compiled, wanted.cpu_tuning)
         parts, path = replace(parts, kernel=kernel), f"padding-free ({name})"
     lm.use(parts)
     narrowed = ["head"] * parts.masked_head + ["last layer"] * parts.trim_last_layer
     return "; ".join([f"{path}, {' and '.join(narrowed)} on masked tokens only" if narrowed else path, *refused])
 
 
-def _exact_parts(
-    lm: MaskedLM, sample: MaskedRows, wanted: FastConfig, kernel: Kernel, device: torch.device
-) -> tuple[Parts, list[str]]:
+def _exact_parts(lm: MaskedLM, sample: MaskedRows, wanted: FastConfig, device: torch.device) -> tuple[Parts, list[str]]:
     def logits(parts: Parts) -> Tensor:
         lm.use(parts)
         return lm.logits(to_device(lm.collate(sample, verify=True), device))
@@ -54,11 +48,14 @@ def _exact_parts(
         try:
             if not (logits(parts) - expected).abs().max() <= _TOLERANCE * expected.abs().max():
                 raise NotServed("its output would change")
+        except NotServed as reason:
+            return str(reason)
         except Exception as error:  # model code that meets input it was not written for may raise anything
-            return str(error).strip().partition("\n")[0]
+            return f"its code does not allow it ({type(error).__name__})"
         return None
 
-    everything = Parts(kernel if wanted.packed else None, wanted.masked_head, wanted.packed and wanted.trim_last_layer)
+    kernel = kernels.row_by_row if wanted.packed else None
+    everything = Parts(kernel, wanted.masked_head, wanted.packed and wanted.trim_last_layer)
     if everything == Parts():
         return everything, []
     expected = logits(Parts())
@@ -80,11 +77,23 @@ def _exact_parts(
     return parts, refused
 
 
-def _kernel(
-    device: torch.device, dtype: torch.dtype, shape: torch.Size, compiled: bool, tuned: bool
-) -> tuple[Kernel, str]:
-    if device.type == "cuda":
-        return kernels.choose_gpu_kernel(device, dtype, shape[0], shape[1], compiled)
+@torch.no_grad()
+def attention_needs(lm: MaskedLM, sample: MaskedRows) -> tuple[int, int, bool]:
+    """The heads, their size, and whether there is dropout, as a training pass asks them of the kernel."""
+    calls: list[tuple[int, int, bool]] = []
+
+    def watched(q: Tensor, k: Tensor, v: Tensor, q_rows: Rows, k_rows: Rows, p: float, scale: float) -> Tensor:
+        calls.append((q.shape[1], q.shape[2], p > 0))
+        return torch.zeros_like(q)
+
+    parts, training = lm.parts, lm.training
+    lm.use(replace(parts, kernel=watched))
+    lm.train()(to_device(lm.collate(sample), next(lm.parameters()).device))
+    lm.train(training).use(parts)
+    return max(calls, key=lambda call: call[2])
+
+
+def _cpu_kernel(compiled: bool, tuned: bool) -> tuple[Kernel, str]:
     if compiled:  # a loop over rows would be compiled again for each set of lengths
         return kernels.pad_inside, "padded inside attention only"
     return partial(kernels.row_by_row, dropout=cpu.dropout) if tuned else kernels.row_by_row, "attention row by row"

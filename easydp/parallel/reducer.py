@@ -5,7 +5,8 @@
     its end    start the buckets that never completed, with zeros; learn which parameters any rank used
 
 Nothing but reductions is sent between the first bucket and the last. A rank with unused parameters, or
-with no batch at all, can therefore start them late without its order differing from the others'.
+with no batch at all, can therefore start them late without its order differing from the others'. A bucket
+with a parameter that no rank used goes last in the next pass, so that it holds up no other.
 """
 
 import weakref
@@ -36,6 +37,7 @@ class Reducer:
         self.unsynced = False  # gradients have been accumulated since the last reduction
         self._in_backward = False
         self.buckets: list[Bucket] = []
+        self._order: list[int] = []  # in which the buckets start, the same on every rank
         self._layout: Layout = buckets.replicated
         self._consumer: weakref.WeakMethod[Consumer] | None = None
         self._frozen = list(module.parameters())
@@ -54,7 +56,7 @@ class Reducer:
         """From now on free each gradient, and give its reduced share to `consumer`, a bound method."""
         _remove(self._handles)
         self._consumer, self._layout = weakref.WeakMethod(consumer), layout
-        self.buckets, self._frozen = [], list(self.module.parameters())
+        self.buckets, self._order, self._frozen = [], [], list(self.module.parameters())
         self._adopt_unfrozen()
 
     def before_pass(self) -> None:
@@ -75,6 +77,7 @@ class Reducer:
         for bucket in self._layout(self.ranks, params):
             hook = partial(_on_gradient, weakref.ref(self), len(self.buckets))
             self._handles += [p.register_post_accumulate_grad_hook(hook) for p in bucket.params]
+            self._order.append(len(self.buckets))
             self.buckets.append(bucket)
         self._reset()
 
@@ -85,24 +88,25 @@ class Reducer:
         if not self._in_backward:
             self._in_backward = True
             _torch.after_backward(self.finish)
-        if index < len(self._used):
+        if index in self._used:
             raise RuntimeError(
                 "A parameter got a second gradient after its first had been reduced, as happens when reentrant "
                 "checkpointing shares a weight: pass use_reentrant=False to checkpoint()."
             )
         self._missing[index] -= 1
         if self._missing[index] == 0:
-            while len(self._used) < len(self.buckets) and self._missing[len(self._used)] <= 0:
+            while len(self._used) < len(self.buckets) and self._missing[self._order[len(self._used)]] <= 0:
                 self._start_next()
 
     def finish(self) -> None:
         """Reduce whatever has not been. It ends every backward pass; a rank that ran none calls it itself."""
         if not self.buckets:
             return
+        indices = range(len(self.buckets))
         try:
             while len(self._used) < len(self.buckets):
                 self._start_next()
-            used = collectives.any_rank(self.ranks, [flag for flags in self._used for flag in flags])
+            used = collectives.any_rank(self.ranks, [flag for i in indices for flag in self._used[i]])
             while self._in_flight:
                 self._complete_oldest()
             if self._undecided:
@@ -110,27 +114,28 @@ class Reducer:
                 by_bucket = [[bool(next(flags)) for _ in bucket.params] for bucket in self.buckets]
                 for index, share in self._undecided:
                     self._deliver(self.buckets[index], share, by_bucket[index])
+                self._order = sorted(indices, key=lambda i: not all(by_bucket[i]))
             else:
                 # Having used every parameter, this rank knows the answer, and need not wait for other hosts.
                 if self._unread is not None:
                     self._unread.wait()
-                self._unread = used
+                self._unread, self._order = used, list(indices)
         finally:
             self._reset()
 
     def _reset(self) -> None:
         self.unsynced = self._in_backward = False
         self._missing: list[int] = [len(bucket.params) for bucket in self.buckets]
-        self._used: list[list[bool]] = []  # for each bucket started so far, which gradients this rank had
+        self._used: dict[int, list[bool]] = {}  # for each bucket started so far, which gradients this rank had
         self._in_flight: deque[tuple[int, Pending]] = deque()
         self._in_flight_bytes = 0
         self._undecided: list[tuple[int, Tensor]] = []
 
     @torch.no_grad()
     def _start_next(self) -> None:
-        index = len(self._used)
+        index = self._order[len(self._used)]
         bucket = self.buckets[index]
-        self._used.append([p.grad is not None for p in bucket.params])
+        self._used[index] = [p.grad is not None for p in bucket.params]
         flat = bucket.pack([torch.zeros_like(p) if p.grad is None else p.grad for p in bucket.params])
         for p in bucket.params:
             p.grad = None

@@ -32,7 +32,14 @@ def dtype(request):
 
 
 def test_a_variable_length_kernel_passes_the_probe(dtype):
-    kernel, name = kernels.choose_gpu_kernel(torch.device("cuda"), dtype, heads=12, size=64)
+    kernel, name = kernels.choose_gpu_kernel(torch.device("cuda"), dtype, heads=12, size=64, dropout=False)
+    assert kernel is not kernels.pad_inside, name
+
+
+def test_flash_attention_passes_it_with_dropout():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no FlashAttention")
+    kernel, name = kernels.choose_gpu_kernel(torch.device("cuda"), torch.bfloat16, heads=12, size=64)
     assert kernel is not kernels.pad_inside, name
 
 

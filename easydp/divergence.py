@@ -1,0 +1,40 @@
+"""Ends a run that no longer learns, so that it cannot pass for a finished one."""
+
+import math
+
+from easydp.callbacks.base import Record
+from easydp.errors import UsageError
+
+# So many non-finite steps in a row end the run. fp16 starts with several, while its loss scale settles.
+_PATIENCE = {"fp32": 5, "bf16": 5, "fp16": 25}
+_ADVICE = "Try a lower optimizer.lr, or another train.precision."
+
+
+class Divergence:
+    """Reads the records that are fetched anyway, so it learns of a step up to a second late."""
+
+    def __init__(self, precision: str, steps: int) -> None:
+        self._patience = min(_PATIENCE[precision], steps)
+        self._in_a_row = 0
+        self._gave_up_at: float | None = None
+        self._last_loss = 0.0
+
+    def observe(self, records: list[Record]) -> None:
+        for record in records:
+            self._last_loss = record["train/loss"] if "train/loss" in record else record["eval/loss"]
+            if "train/grad_norm" in record:
+                self._in_a_row = 0 if math.isfinite(record["train/grad_norm"]) else self._in_a_row + 1
+                if self._in_a_row == self._patience and self._gave_up_at is None:
+                    self._gave_up_at = record["step"]
+
+    def check(self) -> None:
+        if self._gave_up_at is not None:
+            raise UsageError(
+                f"The gradient, over all ranks, was not finite in the {self._patience} steps up to step "
+                f"{self._gave_up_at}, so the run has stopped. {_ADVICE}"
+            )
+
+    def check_result(self) -> None:
+        """The last loss is the held-out one where there is any."""
+        if not math.isfinite(self._last_loss):
+            raise UsageError(f"The run ended on a loss of {self._last_loss}, so do not trust its model. {_ADVICE}")
