@@ -94,7 +94,7 @@ def benchmark(options: argparse.Namespace) -> str:
             if options.resume and (contender.name, seed) in done:
                 continue
             folder = out / "runs" / f"{contender.name}-{settings.precision}-{seed}"
-            shutil.rmtree(folder, ignore_errors=True)  # easydp would resume what it finds there
+            shutil.rmtree(folder, ignore_errors=True)  # easydp refuses a folder that holds a run
             job = Job(contender.layout(settings), seed, folder, options.timeout)
             measured = runs.measure(contender, job, drawn)
             result = results.Result(contender.name, seed, settings, machine, commit, **measured)
