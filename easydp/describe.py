@@ -5,6 +5,7 @@ import torch
 from easydp.config import Config
 from easydp.data.loader import Loader
 from easydp.optim.hooked import HookedOptimizer
+from easydp.wording import count
 
 
 def describe_loop(config: Config, loader: Loader, optimizer: HookedOptimizer, steps: int) -> dict[str, str]:
@@ -12,8 +13,8 @@ def describe_loop(config: Config, loader: Loader, optimizer: HookedOptimizer, st
     if ranks.device.type == "cuda":
         hardware = torch.cuda.get_device_name(ranks.device)
     else:
-        hardware = f"CPU, {_count(torch.get_num_threads(), 'thread')}" + " each" * (ranks.world_size > 1)
-    layout = [f"{_count(ranks.world_size, 'rank')} on {hardware}", train.precision]
+        hardware = f"CPU, {count(torch.get_num_threads(), 'thread')}" + " each" * (ranks.world_size > 1)
+    layout = [f"{count(ranks.world_size, 'rank')} on {hardware}", train.precision]
     if ranks.world_size > 1:
         sharded = config.parallel.shard == "optimizer"
         layout += [
@@ -23,9 +24,9 @@ def describe_loop(config: Config, loader: Loader, optimizer: HookedOptimizer, st
     if train.compile:
         layout.append("compiled")
 
-    batch = f"{_count(loader.order.batch_size, 'row')} a step in {_count(loader.micro_batches, 'micro-batch', 'es')}"
+    batch = f"{count(loader.order.batch_size, 'row')} a step in {count(loader.micro_batches, 'micro-batch', 'es')}"
     if idle := -loader.micro_batches % ranks.world_size:
-        batch += f"; {_count(idle, 'rank')} will idle for a pass (see train.micro_batch_size)"
+        batch += f"; {count(idle, 'rank')} will idle for a pass (see train.micro_batch_size)"
 
     name = config.optimizer["_target_"].rpartition(".")[2]
     if optimizer.updates_at_once:
@@ -37,10 +38,6 @@ def describe_loop(config: Config, loader: Loader, optimizer: HookedOptimizer, st
     return {
         "layout": ", ".join(layout),
         "batch": batch,
-        "length": f"{_count(steps, 'step')} ({steps / loader.order.steps_per_epoch:.2f} epochs), seed {train.seed}",
+        "length": f"{count(steps, 'step')} ({steps / loader.order.steps_per_epoch:.2f} epochs), seed {train.seed}",
         "update": f"{name}, lr {optimizer.defaults['lr']:g}, {config.schedule.name} schedule; {update}",
     }
-
-
-def _count(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number:,} {noun}{plural * (number != 1)}"

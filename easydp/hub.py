@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +15,9 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 from transformers.utils import logging as transformers_logging
 
-from easydp.data.sources import suggest_path
+from easydp.data.sources import expand_home, suggest_path
 from easydp.errors import UsageError
+from easydp.wording import first_line
 
 # In the order in which `from_pretrained` looks for them.
 _WEIGHTS = [
@@ -84,7 +84,7 @@ def _hub_answers(name: str) -> bool:
 
 def _locate(name: str) -> str:
     """A folder that holds a config, or a name that the hub may know."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for a name like "~x")
+    path = expand_home(name)
     if not name.strip():
         raise UsageError("model.name is empty. Give a hub name, a folder or tiny.")
     if path.is_file():
@@ -123,10 +123,6 @@ def explain(name: str, error: Exception) -> UsageError:
             f"refused it.{advice} model=tiny needs no network."
         )
     return UsageError(f"model.name={name} cannot be loaded: {first_line(error)}")
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def fetch_weights(name: str) -> None:

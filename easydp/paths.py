@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from easydp.config import Config
-from easydp.data.sources import find_files, suggest_path
+from easydp.data.sources import expand_home, find_files, suggest_path
 from easydp.errors import UsageError
 
 
@@ -17,11 +17,11 @@ def locate_paths(config: Config) -> None:
         config.data.eval = _data("data.eval", config.data.eval)
     config.model.name = _model(config.model.name)
     if config.run.dir is not None:
-        config.run.dir = str(_expanded(config.run.dir).absolute())
+        config.run.dir = str(expand_home(config.run.dir).absolute())
 
 
 def _data(key: str, typed: str) -> str:
-    path = _expanded(typed)
+    path = expand_home(typed)
     try:
         find_files(typed)
     except UsageError as error:
@@ -37,13 +37,9 @@ def _data(key: str, typed: str) -> str:
 def _model(typed: str) -> str:
     if typed == "tiny":  # the built-in model, even beside a folder of that name
         return typed
-    path = _expanded(typed)
+    path = expand_home(typed)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         return str(path.absolute())
     if typed.startswith(("/", ".", "~")) or typed.count("/") > 1:  # a hub name is `name` or `owner/name`
         raise UsageError(f"model.name={typed}: there is no such folder.{suggest_path(path)}")
     return typed
-
-
-def _expanded(typed: str) -> Path:
-    return Path(os.path.expanduser(typed))  # noqa: PTH111 (Path.expanduser raises for a name like "~x.txt")

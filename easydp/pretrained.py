@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 from easydp import hub, tiny
 from easydp.config import ModelConfig
 from easydp.errors import UsageError
+from easydp.wording import first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -31,7 +32,7 @@ def load_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
     except UsageError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception for a damaged file
-        raise UsageError(f"model.name={config.name}: its tokenizer cannot be loaded: {hub.first_line(error)}") from None
+        raise UsageError(f"model.name={config.name}: its tokenizer cannot be loaded: {first_line(error)}") from None
     # Given no files, transformers builds a tokenizer of special tokens alone, and every word is unknown.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UsageError(

@@ -5,6 +5,7 @@ from typing import Any
 from easydp.callbacks.base import Callback, Record, Run
 from easydp.callbacks.output import Output
 from easydp.callbacks.progress import Bar, Lines, Pace, duration
+from easydp.wording import count
 
 _WITHHELD = {
     "train/skipped": "the step was skipped",
@@ -69,7 +70,7 @@ class ConsoleReport(Callback):
         self._last_evaluation = record
         if record["step"] == 0:
             self._loss_before = record["eval/loss"]
-        rows = f"{record['eval/examples']:,} row{'s' * (record['eval/examples'] != 1)}"
+        rows = count(record["eval/examples"], "row")
         self._output.line("held-out", f"loss {record['eval/loss']:.4f} at step {record['step']} ({rows})")
 
     def _warn_if_withheld(self, record: Record) -> None:

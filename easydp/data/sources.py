@@ -15,7 +15,7 @@ def find_files(source: str) -> list[Path]:
     """The file, the files below the folder, or the matches of the glob, in an order that all ranks share."""
     if not source.strip():
         raise UsageError("the path is empty. Give a text file, a folder or a glob.")
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for a name like "~x.txt")
+    path = expand_home(source)
     # Asking the disk first lets a name like "notes [old].txt" mean itself.
     if path.exists():
         matches = [path]
@@ -30,6 +30,10 @@ def find_files(source: str) -> list[Path]:
     if not files:
         raise UsageError(f"{source} holds no files, hidden ones aside. Give a folder of text files.")
     return files
+
+
+def expand_home(typed: str) -> Path:
+    return Path(os.path.expanduser(typed))  # noqa: PTH111 (Path.expanduser raises for a name like "~x.txt")
 
 
 def _files_below(path: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from easydp.config import DataConfig
 from easydp.data.builtin import python_docs
 from easydp.data.text import TextRows, read_lines
 from easydp.errors import UsageError
+from easydp.wording import count
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -69,7 +70,7 @@ class TokenRows:
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
 
     def describe(self) -> str:
-        parts = [f"{len(self):,} row{'s' * (len(self) != 1)}", f"{len(self.ids):,} tokens"]
+        parts = [count(len(self), "row"), f"{len(self.ids):,} tokens"]
         if self.truncated:
             parts.append(f"{self.truncated:,} cut at {self.max_length}")
         counts = ", ".join([*parts, *self.notes])

@@ -16,6 +16,7 @@ from torch import Tensor
 from easydp import _torch
 from easydp.data.masking import rows_and_columns
 from easydp.nested import to_device
+from easydp.wording import first_line
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def choose_gpu_kernel(
         try:
             check_kernel(kernel, device, dtype, heads, size, dropout)
         except Exception as error:  # an unsupported card, size or torch build
-            refused += f"; {name} was refused: {str(error).strip().partition(chr(10))[0]}"
+            refused += f"; {name} was refused: {first_line(error)}"
         else:
             return kernel, name + refused
     return pad_inside, "padded inside attention only" + refused

@@ -1,0 +1,9 @@
+"""Small pieces of the text that users read."""
+
+
+def count(number: float, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{plural * (number != 1)}"
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
