@@ -1,12 +1,16 @@
 """Who this process is among the ranks, and the groups it talks through."""
 
 import os
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from easydp.errors import UsageError
+from easydp.parallel.gpus import CPU, Gpus, chosen_device, default_device, visible_count
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,7 @@ class Ranks:
     rank: int
     world_size: int
     device: torch.device
-    backend: str | None = None
+    backend: str | None = None  # "gloo" only with CPU tensors; gloo with GPU tensors is "cuda:gloo"
     host_group: dist.ProcessGroup | None = None  # for CPU tensors; None where the default group takes them
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -33,38 +37,112 @@ class Ranks:
 
 
 _joined: WeakKeyDictionary[dist.ProcessGroup, Ranks] = WeakKeyDictionary()
+_chosen_alone: torch.device | None = None
 
 
-def join() -> Ranks:
-    """Join the process group that exists, else make one from torchrun's environment. Alone, there is none."""
-    if not dist.is_initialized():
-        device = _own_device(torch.cuda.is_available())
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-            return Ranks(0, 1, device)
-        if device.type == "cuda":
-            dist.init_process_group("nccl", device_id=device)
-        else:
-            dist.init_process_group("gloo")
-    world = dist.group.WORLD
-    assert world is not None
-    if world not in _joined:
-        backend = str(dist.get_backend_config())
-        cuda = "nccl" in backend and torch.cuda.is_available()
-        name = "nccl" if cuda else "gloo" if "gloo" in backend else str(dist.get_backend())
-        host_group = dist.new_group(backend="gloo") if cuda else None
-        _joined[world] = Ranks(dist.get_rank(), dist.get_world_size(), _own_device(cuda), name, host_group)
-    return _joined[world]
+def join(gpus: Gpus | None = None) -> Ranks:
+    """Join the process group that exists, else make one from torchrun's environment. Alone, there is none.
+
+    `gpus` holds an index or a UUID for each rank of this node, and `[]` means the CPU. Without it, a device
+    that was chosen earlier is kept; else the rank takes GPU number LOCAL_RANK, or the CPU if there is none.
+    """
+    if dist.is_initialized():
+        ranks = _join_existing(gpus)
+    elif int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        ranks = _stay_alone(gpus)
+    else:
+        ranks = _make_group(gpus)
+    _make_current(ranks.device)
+    return ranks
 
 
 def leave() -> None:
+    """End the process group, and forget the device that was chosen."""
+    global _chosen_alone
+    _chosen_alone = None
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def _own_device(cuda: bool) -> torch.device:
-    if not cuda:
-        return torch.device("cpu")
-    # A scheduler may show each rank only its own card, which is then number 0.
-    if "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return torch.device("cuda", torch.cuda.current_device())
+def _stay_alone(gpus: Gpus | None) -> Ranks:
+    global _chosen_alone
+    if gpus is not None:
+        _chosen_alone = chosen_device(gpus, 0, 1)
+    return Ranks(0, 1, _chosen_alone or default_device(0, 1))
+
+
+def _make_group(gpus: Gpus | None) -> Ranks:
+    rank, size = int(os.environ.get("RANK", "0")), int(os.environ["WORLD_SIZE"])
+    device = default_device(rank, size) if gpus is None else chosen_device(gpus, rank, size)
+    _make_current(device)
+    if device == CPU:
+        dist.init_process_group("gloo")
+        ranks = Ranks(rank, size, device, "gloo")
+    else:
+        dist.init_process_group("nccl", device_id=device)
+        ranks = Ranks(rank, size, device, "nccl", dist.new_group(backend="gloo"))
+    _joined[_world()] = ranks
+    return ranks
+
+
+def _join_existing(gpus: Gpus | None) -> Ranks:
+    earlier = _joined.get(_world())
+    if earlier and gpus is None:
+        return earlier
+    rank, size = dist.get_rank(), dist.get_world_size()
+    asked = None if gpus is None else chosen_device(gpus, rank, size)
+    backends = dict(pair.split(":") for pair in str(dist.get_backend_config()).split(","))
+    if asked != CPU and "nccl" in backends.get("cuda", "") and visible_count():
+        ranks = _join_nccl(asked, earlier)
+    else:
+        device = asked or CPU
+        ranks = Ranks(rank, size, device, _backend_for(device, backends))
+    _joined[_world()] = ranks
+    return ranks
+
+
+def _join_nccl(asked: torch.device | None, earlier: Ranks | None) -> Ranks:
+    """Ranks compare notes first: one that refused alone would leave the others waiting in a collective."""
+    if earlier and earlier.backend == "nccl":
+        ranks, bound = earlier, earlier.device
+    else:
+        ranks = Ranks(dist.get_rank(), dist.get_world_size(), CPU, "nccl", dist.new_group(backend="gloo"))
+        bound = _world().bound_device_id
+    current = torch.device("cuda", torch.cuda.current_device())
+    notes = ranks.exchange((asked, bound, current))
+    for rank, (theirs, fixed, _) in enumerate(notes):
+        if theirs and fixed and theirs != fixed:
+            raise UsageError(
+                f"gpus gives rank {rank} {theirs}, but its NCCL process group is already tied to {fixed}. Leave gpus "
+                "unset here, and choose the GPUs where the group is made, or with CUDA_VISIBLE_DEVICES."
+            )
+    # GPU 0 is current until somebody says otherwise, so one rank alone cannot tell whether it was chosen.
+    set_by_user = any(device.index for *_, device in notes)
+    device = asked or bound or (current if set_by_user else default_device(ranks.rank, ranks.world_size))
+    return replace(ranks, device=device)
+
+
+def _backend_for(device: torch.device, backends: dict[str, str]) -> str:
+    if device.type not in backends:
+        raise UsageError(
+            f"The process group that exists ({dist.get_backend_config()}) cannot send {device.type} tensors. "
+            'Make it with backend="cpu:gloo,cuda:nccl", or leave it to easydp to make.'
+        )
+    if device != CPU and backends["cuda"] == "gloo":
+        warnings.warn(
+            "The process group that exists uses gloo, which sends GPU tensors through the CPU. "
+            'For speed, make it with backend="nccl", or leave it to easydp to make.',
+            stacklevel=2,
+        )
+        return "cuda:gloo"
+    return backends[device.type]
+
+
+def _make_current(device: torch.device) -> None:
+    if device != CPU:
+        torch.cuda.set_device(device)
+
+
+def _world() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
