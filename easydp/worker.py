@@ -1,6 +1,5 @@
 """One rank of a run. The launcher starts it, with torchrun's environment and EASYDP_RUN_DIR."""
 
-import ctypes
 import faulthandler
 import os
 import signal
@@ -10,10 +9,10 @@ from pathlib import Path
 from types import FrameType
 
 from easydp.cluster.failures import log_path, record_error
+from easydp.cluster.orphans import die_with
 from easydp.config_file import load_config
 from easydp.targets import locate
 
-PR_SET_PDEATHSIG = 1
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 SECONDS_TO_EXIT = 10
 
@@ -21,7 +20,7 @@ SECONDS_TO_EXIT = 10
 def main() -> int:
     """Train, and return the exit status."""
     folder, rank = Path(os.environ["EASYDP_RUN_DIR"]), int(os.environ["RANK"])
-    _die_with(int(os.environ["EASYDP_LAUNCHER_PID"]))
+    die_with(int(os.environ["EASYDP_LAUNCHER_PID"]))
     _redirect_output(log_path(folder, rank), keep_stdout=rank == 0)
     faulthandler.enable()
     try:
@@ -48,15 +47,6 @@ def _train(folder: Path) -> None:
     recipe = locate(config.recipe["_target_"])(config)
     Trainer(recipe, default_callbacks(config)).fit()
     ranks.leave()
-
-
-def _die_with(launcher: int) -> None:
-    """Have the kernel kill this rank when the launcher ends, since one that is killed cannot do it."""
-    if sys.platform != "linux":
-        return
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    if os.getppid() != launcher:
-        sys.exit("The launcher ended before this rank had started.")
 
 
 def _redirect_output(log: Path, keep_stdout: bool) -> None:

@@ -29,6 +29,10 @@ class RunFailed(Exception):
         self.interrupted = interrupted
 
 
+class RankFailed(RuntimeError):
+    """A rank of `easydp.spawn` died, or raised an error that cannot be raised again in the caller."""
+
+
 class Kind(IntEnum):
     """How a rank ended, from the likeliest root cause to the least."""
 
@@ -53,15 +57,31 @@ def log_path(folder: Path, rank: int) -> Path:
     return folder / "logs" / f"rank-{rank}.log"
 
 
+def kind_of(error: BaseException) -> Kind:
+    if isinstance(error, KeyboardInterrupt):
+        return Kind.STOPPED
+    return Kind.LOST_PEER if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)) else Kind.RAISED
+
+
+def death(code: int, to_save_memory: str) -> str:
+    """What to say of a rank that left nothing but its exit code."""
+    if code >= 0:
+        return f"exited with status {code}."
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    if code == -signal.SIGKILL:
+        return f"was killed by {name}. If memory ran out, {to_save_memory}."
+    return f"was killed by {name}."
+
+
 def record_error(folder: Path, rank: int, error: BaseException) -> None:
     """In a rank: leave a short account of `error` for the launcher."""
-    if isinstance(error, KeyboardInterrupt):
-        kind, text = Kind.STOPPED, "was told to stop by a signal."
+    kind = kind_of(error)
+    if kind == Kind.STOPPED:
+        text = "was told to stop by a signal."
     elif isinstance(error, UsageError):
-        kind, text = Kind.RAISED, f"failed: {error}"
+        text = f"failed: {error}"
     else:
-        lost_peer = isinstance(error, RuntimeError) and LOST_PEER.search(str(error))
-        kind, text = Kind.LOST_PEER if lost_peer else Kind.RAISED, f"failed:\n{_last_frames(error)}"
+        text = f"failed:\n{_last_frames(error)}"
     _record_path(folder, rank).write_text(json.dumps(asdict(Ending(kind, time.time(), rank, text))))
 
 
@@ -76,7 +96,7 @@ def root_cause(folder: Path, world_size: int, exits: dict[int, tuple[int, float]
                 code, when = exits[rank]
                 # SIGTERM is how the launcher ends the survivors, and one that is still starting dies of it.
                 kind = Kind.STOPPED if code == -signal.SIGTERM else Kind.DIED
-                endings.append(Ending(kind, when, rank, _death(code)))
+                endings.append(Ending(kind, when, rank, death(code, "lower train.micro_batch_size or launch.nproc")))
     first = min(endings)
     report = f"Rank {first.rank} {first.text}\nIts log: {log_path(folder, first.rank)}"
     if first.kind == Kind.STOPPED:
@@ -98,12 +118,3 @@ def _last_frames(error: BaseException) -> str:
     ]
     message = "".join(traceback.format_exception_only(error)).splitlines()
     return "\n".join(lines + message[:SHOWN_MESSAGE_LINES])
-
-
-def _death(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}."
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    if code == -signal.SIGKILL:
-        return f"was killed by {name}. If memory ran out, lower train.micro_batch_size or launch.nproc."
-    return f"was killed by {name}."

@@ -2,24 +2,20 @@
 
 import os
 import signal
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from easydp.cluster.devices import usable_cores
 from easydp.cluster.failures import RunFailed, root_cause
+from easydp.cluster.loopback import LOOPBACK, default_environment, loopback_store
 from easydp.fast.cpu import environment as allocator_environment
 
-LOOPBACK = "127.0.0.1"
-LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 AGENT_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 SHOW_CURSOR = "\x1b[?25h"
 
@@ -61,27 +57,11 @@ def run_ranks(folder: Path, device_type: str, nproc: int, cpu_tuning: bool) -> N
 
 def _rank_environment(folder: Path, device_type: str, nproc: int, cpu_tuning: bool) -> dict[str, str]:
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, usable_cores() // nproc)),
-        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
-        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        **default_environment(nproc),
         **(allocator_environment() if device_type == "cpu" and cpu_tuning else {}),
     }
     # The folder is not an argument, because the agent expands `$` in those.
     return {**defaults, **os.environ, "EASYDP_RUN_DIR": str(folder), "EASYDP_LAUNCHER_PID": str(os.getpid())}
-
-
-def loopback_store() -> TCPStore:
-    """A store on a free port, for the agent to share. One that it made itself would listen everywhere."""
-    listener = socket.create_server((LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    return TCPStore(
-        LOOPBACK,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
 
 
 def _tidy_terminal() -> None:
