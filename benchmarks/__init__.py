@@ -1,1 +1,1 @@
-"""Benchmarks of easydp against its peers. `python -m benchmarks.mlm --help` is the way in."""
+"""Benchmarks of easydp against its peers: `python -m benchmarks.mlm` and `python -m benchmarks.wrapper`."""

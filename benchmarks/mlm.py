@@ -6,7 +6,6 @@ run is appended to OUT/results.jsonl, and OUT/report.md is made from that file, 
 
 import argparse
 import shutil
-import signal
 import sys
 from dataclasses import fields
 from importlib.util import find_spec
@@ -15,8 +14,10 @@ from pathlib import Path
 import torch
 
 from benchmarks import report, results, runs, sample
+from benchmarks.command import positive, unwind_on_sigterm
 from benchmarks.contenders import BY_NAME, SECTIONS, Contender
 from benchmarks.job import BenchmarkError, Job, Settings
+from benchmarks.tables import GIB
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -30,14 +31,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--data", type=Path, required=True, default=argparse.SUPPRESS, help="text, one row per line")
     add("--model", default=Settings.model, help="hub name or folder")
     add("--precision", choices=["fp32", "bf16"], default=Settings.precision, help="the same for all")
-    add("--max-length", type=_positive, default=Settings.max_length, help="tokens per row")
-    add("--batch-size", type=_positive, default=Settings.batch_size, help="rows per step over all ranks")
-    add("--ranks", type=_positive, default=gpus or Settings.ranks, help="one per GPU, if there are any")
-    add("--threads", type=_positive, default=Settings.threads, help="per rank")
-    add("--steps", type=_positive, default=Settings.steps, help="timed steps per run")
-    add("--warmup", type=_positive, default=Settings.warmup, help="untimed steps before them")
-    add("--repeats", type=_positive, default=3, help="rounds")
-    add("--timeout", type=_positive, default=900, help="seconds before a run counts as hung")
+    add("--max-length", type=positive, default=Settings.max_length, help="tokens per row")
+    add("--batch-size", type=positive, default=Settings.batch_size, help="rows per step over all ranks")
+    add("--ranks", type=positive, default=gpus or Settings.ranks, help="one per GPU, if there are any")
+    add("--threads", type=positive, default=Settings.threads, help="per rank")
+    add("--steps", type=positive, default=Settings.steps, help="timed steps per run")
+    add("--warmup", type=positive, default=Settings.warmup, help="untimed steps before them")
+    add("--repeats", type=positive, default=3, help="rounds")
+    add("--timeout", type=positive, default=900, help="seconds before a run counts as hung")
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="what to run")
     chosen.add_argument("--contenders", nargs="+", choices=BY_NAME, metavar="NAME", help=", ".join(BY_NAME))
@@ -61,12 +62,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     if not find_spec("accelerate"):
         parser.error("the peers are not installed: pip install -e '.[bench]'")
     return options
-
-
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is below 1")
-    return int(text)
 
 
 def _contenders(options: argparse.Namespace) -> list[Contender]:
@@ -102,7 +97,7 @@ def benchmark(options: argparse.Namespace) -> str:
             (out / "report.md").write_text(report.render(results.load(log)))
             print(
                 f"round {seed}  {contender.name:24}{result.tokens_per_second:9,.0f} tokens/s"
-                f"{result.peak_memory_bytes / report.GIB:7.2f} GiB",
+                f"{result.peak_memory_bytes / GIB:7.2f} GiB",
                 file=sys.stderr,
             )
     return report.render(results.load(log))
@@ -116,6 +111,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    # Unwinding, unlike the default action, stops the ranks of the run in progress.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    unwind_on_sigterm()
     main()

@@ -9,12 +9,10 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from benchmarks.job import Settings
 
-
-def join(settings: Settings) -> torch.device:
+def join(device_type: str) -> torch.device:
     """Join torchrun's process group, and return this rank's device."""
-    if settings.device == "cpu":
+    if device_type == "cpu":
         dist.init_process_group("gloo")
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

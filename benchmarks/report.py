@@ -2,15 +2,14 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from statistics import mean, median
 
 from benchmarks.contenders import LADDER, PEERS, SINGLE, STEP, Contender
 from benchmarks.results import Result, load
+from benchmarks.tables import GIB, counted, ratio, spread, table
 
 Runs = dict[str, list[Result]]  # by contender
-GIB = 2**30
 
 
 def render(results: list[Result]) -> str:
@@ -29,7 +28,7 @@ def _block(results: list[Result]) -> str:
     sections = {
         "Peers": _comparison(PEERS, runs),
         "What each technique adds": _ladder(runs),
-        f"One rank of {_count(settings.ranks * settings.threads, 'thread')}": _comparison(SINGLE, runs),
+        f"One rank of {counted(settings.ranks * settings.threads, 'thread')}": _comparison(SINGLE, runs),
         "Share of the matrix-multiply peak": _share(runs[STEP.name]),
         "The step on rank 0": _breakdown(runs[STEP.name]),
     }
@@ -44,8 +43,8 @@ def _heading(results: list[Result]) -> str:
     return (
         f"## {settings.model}, {settings.precision}, {settings.device}\n\n"
         f"{settings.data}, at most {settings.max_length} tokens a row, {settings.batch_size} rows a step, "
-        f"{_count(settings.ranks, 'rank')} of {_count(settings.threads, 'thread')}. Each run times "
-        f"{_count(settings.steps, 'step')} ({tokens} real tokens) after {settings.warmup} of warm-up. "
+        f"{counted(settings.ranks, 'rank')} of {counted(settings.threads, 'thread')}. Each run times "
+        f"{counted(settings.steps, 'step')} ({tokens} real tokens) after {settings.warmup} of warm-up. "
         "Figures are the median, with the range in brackets. Memory is the worst rank's peak.\n\n"
         f"{machine}; easydp: {commits}."
     )
@@ -65,14 +64,14 @@ def _comparison(contenders: list[Contender], runs: Runs) -> str:
             [
                 contender.label,
                 str(len(own)),
-                _spread(_speeds(own), ",.0f"),
-                _ratio(_speeds(own), fastest),
-                _spread(_memories(own), ".2f"),
-                _ratio(_memories(own), leanest),
+                spread(_speeds(own), ",.0f"),
+                ratio(_speeds(own), fastest),
+                spread(_memories(own), ".2f"),
+                ratio(_memories(own), leanest),
                 f"{median(padding):.1%}" if padding else "",
             ]
         )
-    return _table(["", "runs", "real tokens/s", "to best peer", "GiB", "to best peer", "padding"], rows)
+    return table(["", "runs", "real tokens/s", "to best peer", "GiB", "to best peer", "padding"], rows)
 
 
 def _ladder(runs: Runs) -> str:
@@ -83,15 +82,15 @@ def _ladder(runs: Runs) -> str:
         [
             rung.label,
             str(len(own)),
-            _spread(_speeds(own), ",.0f"),
-            _ratio(_speeds(own), below),
-            _ratio(_speeds(own), speeds[0]),
-            _spread(_memories(own), ".2f"),
+            spread(_speeds(own), ",.0f"),
+            ratio(_speeds(own), below),
+            ratio(_speeds(own), speeds[0]),
+            spread(_memories(own), ".2f"),
         ]
         for rung, below in zip(LADDER, [None, *speeds], strict=False)
         if (own := runs[rung.name])
     ]
-    return _table(["", "runs", "real tokens/s", "to the row above", "to everything off", "GiB"], rows)
+    return table(["", "runs", "real tokens/s", "to the row above", "to everything off", "GiB"], rows)
 
 
 def _share(results: list[Result]) -> str:
@@ -103,17 +102,17 @@ def _share(results: list[Result]) -> str:
         (settings.ranks, "GPU") if settings.device == "cuda" else (settings.ranks * settings.threads, "thread")
     )
     rows = [
-        [f"peak, {backend}", _spread([step["peaks"][backend] / units / 1e9 for _, step in steps], ",.1f")]
+        [f"peak, {backend}", spread([step["peaks"][backend] / units / 1e9 for _, step in steps], ",.1f")]
         for backend in steps[0][1]["peaks"]
     ]
     achieved = [step["flops"] / result.seconds for result, step in steps]
     shares = [rate / max(step["peaks"].values()) for rate, (_, step) in zip(achieved, steps, strict=True)]
-    rows.append(["easydp, over the whole step", _spread([rate / units / 1e9 for rate in achieved], ",.1f")])
-    table = _table(["", f"GFLOP/s per {unit}"], rows)
+    rows.append(["easydp, over the whole step", spread([rate / units / 1e9 for rate in achieved], ",.1f")])
+    rates = table(["", f"GFLOP/s per {unit}"], rows)
     flops = median(step["flops"] for _, step in steps) / settings.steps
     return (
-        f"{table}\n\nA step multiplies {flops / 1e9:,.1f} GFLOP over all ranks, at "
-        f"**{_spread(shares, '.0%')}** of the highest peak."
+        f"{rates}\n\nA step multiplies {flops / 1e9:,.1f} GFLOP over all ranks, at "
+        f"**{spread(shares, '.0%')}** of the highest peak."
     )
 
 
@@ -130,7 +129,7 @@ def _breakdown(results: list[Result]) -> str:
         for part, seconds in (parts | {"the profiled step": total}).items()
     ]
     rows.append(["the step without the profiler", f"{mean(r.seconds for r in results) / steps * 1e3:,.1f}", ""])
-    return _table(["", "mean ms", "share"], rows)
+    return table(["", "mean ms", "share"], rows)
 
 
 def _speeds(results: list[Result]) -> list[float]:
@@ -139,24 +138,6 @@ def _speeds(results: list[Result]) -> list[float]:
 
 def _memories(results: list[Result]) -> list[float]:
     return [result.peak_memory_bytes / GIB for result in results]
-
-
-def _spread(values: list[float], spec: str) -> str:
-    middle = f"{median(values):{spec}}"
-    return f"{middle} ({min(values):{spec}}-{max(values):{spec}})" if len(values) > 1 else middle
-
-
-def _ratio(values: list[float], reference: float | None) -> str:
-    return f"{median(values) / reference:.2f}" if reference else ""
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    lines: Iterable[list[str]] = [header, ["---", *["---:"] * (len(header) - 1)], *rows] if rows else []
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def load(path: Path) -> list[Result]:
     return list(latest.values())
 
 
-def describe_machine(device: str) -> dict[str, str]:
+def describe_machine(device: str, peers: tuple[str, ...] = ("accelerate",)) -> dict[str, str]:
     names = re.findall(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     features = [torch.backends.cpu.get_cpu_capability()]
     if {"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split()):
@@ -58,7 +58,7 @@ def describe_machine(device: str) -> dict[str, str]:
     if device == "cuda":
         machine["GPU"] = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
     machine["Python"] = platform.python_version()
-    return machine | {package: version(package) for package in ("torch", "transformers", "accelerate")}
+    return machine | {package: version(package) for package in ("torch", "transformers", *peers)}
 
 
 def describe_commit() -> str:

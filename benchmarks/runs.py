@@ -1,20 +1,16 @@
 """Runs one contender once, in processes of its own, and reads what it measured."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
+from benchmarks import processes
 from benchmarks.contenders import STEP, Contender
 from benchmarks.job import CLIP_NORM, LEARNING_RATE, MASK_PROBABILITY, WEIGHT_DECAY, BenchmarkError, Job
 from benchmarks.sample import Sample
 from easydp.data.order import Order
 from easydp.fast import cpu
-
-ROOT = Path(__file__).parents[1]
 
 
 def measure(contender: Contender, job: Job, sample: Sample) -> dict[str, Any]:
@@ -87,39 +83,9 @@ def _analyse_step(job: Job) -> dict[str, Any]:
 
 
 def _torchrun(job: Job, script: str, *arguments: str, defaults: dict[str, str] | None = None) -> dict[str, Any]:
-    command = [
-        "benchmarks.torchrun",
-        str(job.settings.ranks),
-        f"benchmarks.{script}",
-        str(job.dir),
-        *arguments,
-    ]
-    _execute(job, command, defaults)
+    _execute(job, processes.torchrun(job.settings.ranks, f"benchmarks.{script}", str(job.dir), *arguments), defaults)
     return job.read_result()
 
 
 def _execute(job: Job, command: list[str], defaults: dict[str, str] | None = None) -> None:
-    threads = str(job.settings.threads)
-    environment = {
-        **(defaults or {}),
-        **os.environ,
-        "OMP_NUM_THREADS": threads,
-        "MKL_NUM_THREADS": threads,  # torch prefers it to OMP_NUM_THREADS, so an inherited one must not stand
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    log = job.dir / "output.log"
-    with log.open("a") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", *command], cwd=ROOT, env=environment, stdout=output, stderr=output
-        )
-        try:
-            status = process.wait(job.timeout)
-        except subprocess.TimeoutExpired:
-            raise BenchmarkError(f"A run took over {job.timeout} s: see {log}, or raise --timeout.") from None
-        finally:
-            process.terminate()  # a launcher that is killed outright would leave its ranks running
-            process.wait()
-    if status:
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-40:])
-        raise BenchmarkError(f"{tail}\n\n`{' '.join(command)}` exited with {status}: see {log}")
+    processes.execute(command, job.dir / "output.log", job.settings.threads, job.timeout, defaults)

@@ -4,7 +4,7 @@ import sys
 
 from torch.distributed import run
 
-from easydp.cluster.local import LOOPBACK, loopback_store
+from easydp.cluster.loopback import LOOPBACK, loopback_store
 
 
 def main(ranks: str, module: str, *arguments: str) -> None:

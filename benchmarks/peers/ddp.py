@@ -16,7 +16,7 @@ from benchmarks.peers.meter import Meter
 
 def main(job: Job) -> None:
     settings = job.settings
-    device = ranks.join(settings)
+    device = ranks.join(settings.device)
     model, examples, collator = load(job)
     model.to(device).train()
     meter = Meter(job, model)

@@ -67,7 +67,7 @@ def rate(multiply: Multiply, shape: Shape, device: torch.device, dtype: torch.dt
 
 
 def main(job: Job) -> None:
-    device = ranks.join(job.settings)
+    device = ranks.join(job.settings.device)
     dtype = torch.bfloat16 if job.settings.precision == "bf16" else torch.float32
     sizes = shapes(job.settings)
     peaks = {
