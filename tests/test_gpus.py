@@ -1,7 +1,7 @@
 """Choosing GPUs. Only torch.cuda's answers about the hardware are faked."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -157,7 +157,8 @@ def _on_nccl(current, gpus):
         torch.cuda.set_device(cuda(current[dist.get_rank()]))
         with pytest.raises(UsageError, match="cannot send cpu tensors"):
             join([])
-        first = join(gpus)
+        with pytest.warns(UserWarning, match="may go on using it") if gpus else nullcontext():
+            first = join(gpus)
         assert first.backend == "nccl" and first.host_group is not None
         devices = [device.index for device in first.exchange(first.device)]
         assert join() == join(devices) == first

@@ -103,6 +103,7 @@ def _join_existing(gpus: Gpus | None) -> Ranks:
 
 def _join_nccl(asked: torch.device | None, earlier: Ranks | None) -> Ranks:
     """Ranks compare notes first: one that refused alone would leave the others waiting in a collective."""
+    bound: torch.device | None
     if earlier and earlier.backend == "nccl":
         ranks, bound = earlier, earlier.device
     else:
@@ -118,6 +119,12 @@ def _join_nccl(asked: torch.device | None, earlier: Ranks | None) -> Ranks:
             )
     # GPU 0 is current until somebody says otherwise, so one rank alone cannot tell whether it was chosen.
     set_by_user = any(device.index for *_, device in notes)
+    if asked and set_by_user and asked != current:
+        warnings.warn(
+            f"gpus gives rank {ranks.rank} {asked}, but whoever made the process group chose {current} and may go on "
+            "using it, as an Accelerator does. CUDA_VISIBLE_DEVICES would choose for both.",
+            stacklevel=2,
+        )
     device = asked or bound or (current if set_by_user else default_device(ranks.rank, ranks.world_size))
     return replace(ranks, device=device)
 
