@@ -5,19 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from easydp.callbacks.base import Callback
+    from easydp.cluster.failures import RankFailed
+    from easydp.cluster.spawn import spawn
+    from easydp.optim.muon import MuonWithAdamW
     from easydp.parallel.wrapper import EasyDataParallel
     from easydp.recipe import Recipe
 
-__all__ = ["Callback", "EasyDataParallel", "Recipe"]
+__all__ = ["Callback", "EasyDataParallel", "MuonWithAdamW", "RankFailed", "Recipe", "spawn"]
 
 _HOMES = {
     "Callback": "easydp.callbacks.base",
     "EasyDataParallel": "easydp.parallel.wrapper",
+    "MuonWithAdamW": "easydp.optim.muon",
+    "RankFailed": "easydp.cluster.failures",
     "Recipe": "easydp.recipe",
+    "spawn": "easydp.cluster.spawn",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("easydp.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'easydp' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -1,11 +1,12 @@
 """Every private or version-dependent corner of torch that easydp uses, so that an upgrade has one place to check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 # Renamed in torch 2.13.
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -21,6 +22,33 @@ def divide_each(tensors: list[Tensor], divisor: Tensor) -> None:
     torch._foreach_div_(tensors, divisor)
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def undo_if(flag: Tensor, tensors: list[Tensor]) -> Callable[[], None]:
+    """A function that gives finite `tensors` their present values back if `flag`, a device scalar, is 1 and not 0."""
+    kept = torch._foreach_mul(tensors, flag)
+
+    def undo() -> None:
+        torch._foreach_mul_(tensors, 1 - flag)
+        torch._foreach_add_(tensors, kept)
+
+    return undo
+
+
+def storage_users(tensors: Iterable[Tensor]) -> dict[int, int]:
+    """For each storage behind `tensors`, by its address, how many tensors share it."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return {storage._cdata: torch._C._storage_Use_Count(storage._cdata) for storage in storages}
+
+
+def version(tensor: Tensor) -> int:
+    """Rises with each change in place."""
+    return tensor._version
+
+
 def norm_of_each(tensors: list[Tensor]) -> list[Tensor]:
     """Summed in fp32 at least, in one call."""
     double = any(tensor.dtype == torch.float64 for tensor in tensors)
@@ -32,8 +60,46 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+"""Another number for each backward pass, nested ones too; -1 outside them."""
+
+
 def inside_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
+
+
+def backward_accumulates() -> bool:
+    """Whether this is a whole `backward()`, and not `autograd.grad` or one limited by `inputs=`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def enclosing_node() -> Node | None:
+    """As a backward pass ends: the node of an outer pass that started it, as a reentrant checkpoint does."""
+    return torch._C._current_autograd_node()
+
+
+def creation_number(node: Node) -> int:
+    """Of the nodes that are ready, backward runs the one with the highest first."""
+    return node._sequence_nr()
+
+
+def lasting_node(tensor: Tensor) -> Node | None:
+    """A node that backward reaches through `tensor`. A view's own is dropped if the view is changed in place."""
+    return tensor.grad_fn if tensor._base is None else tensor._base.grad_fn or tensor.grad_fn
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether the module's own buffer of that name is in its state dict."""
+    return buffer not in module._non_persistent_buffers_set
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Spare a scheduler of `optimizer` its warning that `step()` was never called."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def report_overflow(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, found: Tensor) -> None:
@@ -78,3 +144,68 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 def hook_tables(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """An optimizer's step and state-dict hooks, by attribute name."""
     return {name: table for name, table in vars(optimizer).items() if name.startswith("_optimizer_")}
+
+
+def fsdp_reduce_unused(module: Any) -> None:
+    """Have FSDP2 send zeros for this module's parameters that got no gradient, so that ranks send equal sizes."""
+    if hasattr(module, "set_reduce_scatter_unused_params"):
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+    elif group := module._get_fsdp_state()._fsdp_param_group:  # torch 2.11
+        reduce = group.post_backward
+
+        def fill_and_reduce(*unused: Any) -> None:
+            for p in (each.unsharded_param for each in group.fsdp_params):
+                if p.requires_grad and p.grad is None:
+                    p.grad = p.new_zeros(p.shape)
+            reduce()
+
+        group.post_backward = fill_and_reduce
+
+
+def fsdp_begin_backward(root: Any) -> None:
+    """What FSDP2 does when backward reaches the root's output: gather, and queue the root's own reduction."""
+    root._get_fsdp_state()._pre_backward(None)
+
+
+def fsdp_allow_rerun(block: Any) -> None:
+    """Before a forward pass inside backward: a block that was reduced already would never reduce its next gradient."""
+    state = block._get_fsdp_state()
+    if (group := state._fsdp_param_group) and group._training_state.name == "POST_BACKWARD":
+        state._training_state = type(state._training_state).IDLE
+
+
+def fsdp_recover(root: Any) -> None:
+    """Forget a pass that an error cut short, where torch can."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+
+
+def fsdp_stripped(module: nn.Module, hook_ids: Container[int]) -> tuple[type, dict[str, Any]]:
+    """The class and the attributes that `module` would have without FSDP2, and without the hooks of `hook_ids`."""
+    from torch.distributed.fsdp import FSDPModule
+
+    marks = ("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api_state_key")
+    attributes = {name: value for name, value in vars(module).items() if not name.startswith(marks)}
+    tables = {name: table for name, table in attributes.items() if name.startswith("_") and "_hooks" in name}
+    tables = {name: table for name, table in tables.items() if isinstance(table, dict)}
+    added = {
+        key
+        for table in tables.values()
+        for key, hook in table.items()
+        if key in hook_ids or str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+    }
+    for name, table in tables.items():
+        attributes[name] = type(table)((key, hook) for key, hook in table.items() if key not in added)
+    return type(module).__bases__[1] if isinstance(module, FSDPModule) else type(module), attributes
+
+
+def fsdp_forget(module: Any) -> None:
+    """Empty FSDP2's records of `module`, whose reference cycles would keep it alive. It can then be sharded again."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    state = module._get_fsdp_state()
+    if group := state._fsdp_param_group:
+        for record in (*group.fsdp_params, group):
+            vars(record).clear()
+    vars(state).clear()
+    del _module_state_mapping[module]

@@ -14,7 +14,8 @@ from easydp.errors import UsageError, suggest
 CHOICES = {
     "train.precision": ("auto", "fp32", "bf16", "fp16"),
     "schedule.name": ("linear", "cosine", "constant"),
-    "parallel.shard": ("none", "optimizer"),
+    "parallel.shard": ("none", "optimizer", "full"),
+    "parallel.reduce_dtype": ("fp32", "bf16"),
     "logger.name": ("wandb", "none"),
 }
 
@@ -34,6 +35,7 @@ RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
         f"optimizer.{name}": (lambda x: type(x) in (int, float) and x >= 0, "a number, 0 or more")
         for name in ("lr", "weight_decay", "momentum")
     },
+    "parallel.shard_size": (lambda x: x >= 1, "1 or more"),
     "launch.nproc": (lambda x: x >= 1, "1 or more"),
 }
 
@@ -42,11 +44,6 @@ NAMES = ("model.name", "data.train", "data.eval", "run.dir", "logger.project")
 
 def check_values(config: Config) -> None:
     """Raise `UsageError` for the first value, or combination of values, that cannot work."""
-    if config.parallel.shard == "full":
-        raise UsageError(
-            "parallel.shard=full, which would split the weights over ranks, is not available: "
-            "use optimizer, which splits gradients and optimizer state, or none."
-        )
     values = dict(flatten(asdict(config)))
     for key in ("recipe._target_", "optimizer._target_"):
         if not isinstance(values.get(key), str):
@@ -79,6 +76,8 @@ def _check_combinations(config: Config) -> None:
             f"train.batch_size={train.batch_size} is below train.micro_batch_size={train.micro_batch_size}: "
             "lower micro_batch_size or raise batch_size."
         )
+    if config.parallel.shard_size is not None and config.parallel.shard != "full":
+        raise UsageError("parallel.shard_size says how to split the weights, which needs parallel.shard=full: set it.")
     if data.train is not None and data.eval is None:
         length_key, length = ("epochs", train.epochs) if train.steps is None else ("steps", train.steps)
         if length == 0:

@@ -46,7 +46,9 @@ class ScheduleConfig:
 
 @dataclass
 class ParallelConfig:
-    shard: str | None = None  # none, optimizer
+    shard: str | None = None  # none, optimizer, full
+    shard_size: int | None = None  # under full, the ranks that share one copy of the weights; None: all
+    reduce_dtype: str = "fp32"  # fp32, bf16
 
 
 @dataclass

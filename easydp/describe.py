@@ -7,6 +7,12 @@ from easydp.data.loader import Loader
 from easydp.optim.hooked import HookedOptimizer
 from easydp.wording import count
 
+_SHARDED = {
+    "none": "nothing",
+    "optimizer": "gradients and optimizer state",
+    "full": "weights, gradients and optimizer state",
+}
+
 
 def describe_loop(config: Config, loader: Loader, optimizer: HookedOptimizer, steps: int) -> dict[str, str]:
     train, ranks = config.train, loader.ranks
@@ -16,11 +22,11 @@ def describe_loop(config: Config, loader: Loader, optimizer: HookedOptimizer, st
         hardware = f"CPU, {count(torch.get_num_threads(), 'thread')}" + " each" * (ranks.world_size > 1)
     layout = [f"{count(ranks.world_size, 'rank')} on {hardware}", train.precision]
     if ranks.world_size > 1:
-        sharded = config.parallel.shard == "optimizer"
-        layout += [
-            str(ranks.backend),
-            "gradients and optimizer state sharded" if sharded else "nothing sharded",
-        ]
+        parallel = config.parallel
+        within = f" over {count(parallel.shard_size, 'rank')} each" if parallel.shard_size else ""
+        layout += [str(ranks.backend), f"{_SHARDED[parallel.shard or 'none']} sharded{within}"]
+        if parallel.reduce_dtype != "fp32":
+            layout.append(f"gradients sent in {parallel.reduce_dtype}")
     if train.compile:
         layout.append("compiled")
 

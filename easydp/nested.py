@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, MutableMapping
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     store: Callable[[Any, Any, Any], None]
     if isinstance(value, MutableMapping):
-        entries, store = dict(value), type(value).__setitem__
+        entries, store = dict(value), operator.setitem
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         entries = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         store = object.__setattr__  # frozen ones too

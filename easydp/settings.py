@@ -19,6 +19,8 @@ def resolve(config: Config, device_type: str, nproc: int) -> Config:
     config.launch.nproc = nproc
     if config.parallel.shard is None:
         config.parallel.shard = "optimizer" if nproc > 1 else "none"
+    if (size := config.parallel.shard_size) and nproc % size:
+        raise UsageError(f"parallel.shard_size={size} does not divide the {nproc} ranks: choose a number that does.")
     if train.precision == "auto":
         train.precision = _precision(device_type)
 

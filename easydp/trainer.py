@@ -13,6 +13,7 @@ from easydp import precision
 from easydp.blocks import repeated_blocks
 from easydp.callbacks.base import Callback, Record, Run
 from easydp.callbacks.provenance import provenance
+from easydp.data.batch import Batch
 from easydp.data.loader import Loader, Work
 from easydp.describe import describe_loop
 from easydp.divergence import Divergence
@@ -43,7 +44,12 @@ class Trainer:
         torch.manual_seed(train.seed)
         module = recipe.model(ranks.device).train()
         tuning = self._accelerate(module)
-        self.model = EasyDataParallel(module, shard=config.parallel.shard)
+        self.model = EasyDataParallel(
+            module,
+            shard=config.parallel.shard,
+            shard_size=config.parallel.shard_size,
+            reduce_dtype=torch.bfloat16 if config.parallel.reduce_dtype == "bf16" else None,
+        )
         self.scaler = precision.loss_scaler(train.precision, ranks.device)
         self.optimizer = self.model.prepare_optimizer(
             build_optimizer(config.optimizer, module),
@@ -72,9 +78,8 @@ class Trainer:
             for callback in self.callbacks:
                 callback.on_start(self.run)
             self._train()
-            if self.run.steps and self.ranks.rank == 0:
-                self.recipe.export(self.model.module, self.run.dir / "model")
-                self.summary["model"] = str(self.run.dir / "model")
+            if self.run.steps:
+                self._export()
             peaks = self.ranks.exchange(peak_memory_bytes(self.ranks.device))
             self._divergence.check_result()  # after the export, as one bad last batch leaves the weights sound
             self.summary.update(status="finished", peak_memory_bytes=max(peaks))
@@ -113,12 +118,12 @@ class Trainer:
         total = torch.zeros((), device=self.ranks.device)
         for batch, seed in zip(work.batches, work.seeds, strict=True):
             self._generator.manual_seed(seed)
-            with self.model.no_sync(batch is not work.batches[-1]):
-                with self._autocast():
-                    loss = self.recipe.loss(self.model, batch)
-                self.scaler.scale(loss * weight).backward()
-            total += loss.detach()
-        if not work.batches:
+            with self.model.no_sync(batch is not work.batches[-1] or bool(work.fillers)):
+                total += self._backward(batch, weight)
+        for batch in work.fillers:
+            with self.model.filler():
+                self._backward(batch, weight)
+        if not work.batches and not work.fillers:
             self.model.sync_gradients()
 
         lr = self.optimizer.param_groups[0]["lr"]
@@ -129,9 +134,15 @@ class Trainer:
         assert isinstance(self.optimizer.grad_norm, Tensor)
         self.log.add(step, lr, self.ranks.sum(total) / items, self.optimizer.grad_norm, tokens)
 
+    def _backward(self, batch: Batch, weight: Tensor) -> Tensor:
+        with self._autocast():
+            loss = self.recipe.loss(self.model, batch)
+        self.scaler.scale(loss * weight).backward()
+        return loss.detach()
+
     @torch.no_grad()
     def evaluate(self, step: int) -> None:
-        """The held-out loss. Ranks meet only at its end, so they may have different numbers of batches."""
+        """The held-out loss. Ranks may have different numbers of batches."""
         self.model.sync_buffers()
         if self.eval_data is None:
             return
@@ -142,11 +153,20 @@ class Trainer:
                 sums[1:] += work.counts
                 for batch in work.batches:
                     sums[0] += self.recipe.loss(self.model, batch)
+                for batch in work.fillers:
+                    self.recipe.loss(self.model, batch)
         self.model.train()
         loss, items, _, rows = self.ranks.sum(sums).tolist()
         results = {"eval/loss": loss / max(items, 1), "eval/examples": int(rows), "eval/items": int(items)}
         self.summary.update(results)
         self._report([{"step": step, **results}])
+
+    def _export(self) -> None:
+        # Fully sharded weights are gathered on the host, as they may not fit on one device.
+        module = self.model.unwrap("cpu") if self.config.parallel.shard == "full" else self.model.module
+        if self.ranks.rank == 0:
+            self.recipe.export(module, self.run.dir / "model")
+            self.summary["model"] = str(self.run.dir / "model")
 
     def _accelerate(self, module: nn.Module) -> dict[str, str]:
         """Compiled blocks share one graph, and leave gradients to arrive block by block for the hooks."""

@@ -19,6 +19,9 @@ class _Queued:
         self.queue, self.call = queue, call
         queue.append(self)
 
+    def is_completed(self):
+        return self not in self.queue
+
     def wait(self):
         while self in self.queue:
             self.queue.popleft().call()
@@ -40,7 +43,7 @@ def late_collectives():
         return call
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(wrapper, "join", lambda: like_nccl))
+        stack.enter_context(mock.patch.object(wrapper, "join", lambda gpus: like_nccl))
         for home, names in (
             (dist, ("all_reduce", "reduce", "broadcast")),
             (_torch, ("reduce_scatter_single", "all_gather_single")),

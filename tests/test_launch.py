@@ -65,7 +65,7 @@ def test_simultaneous_launches_never_share_a_folder(tmp_path: Path, monkeypatch:
 @pytest.mark.parametrize(
     ("arguments", "status", "expected"),
     [
-        ("--help", 0, "optimizer: adamw, sgd"),
+        ("--help", 0, "optimizer: adamw, muon, sgd"),
         ("train.stepz=1", 2, "Did you mean train.steps?"),
         ("--multirun train.stepz=1,2", 2, "Did you mean train.steps?"),
         ("schedule=cosin", 2, "Did you mean cosine?"),

@@ -1,6 +1,7 @@
 import gc
 import random
 import weakref
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -12,24 +13,29 @@ from easydp import EasyDataParallel
 from easydp.errors import UsageError
 from easydp.parallel import buckets
 from easydp.parallel.ranks import join
-from wrapper_parity import OPTIMIZERS, matches_plain
+from wrapper_parity import MODES, OPTIMIZERS, assert_same_weights, matches_plain
 
-MODES = [(shard, in_backward) for shard in ("none", "optimizer") for in_backward in (False, True)]
+
+def _every_optimizer(shard, in_backward, clip):
+    for seed, (name, accumulate) in enumerate(product(OPTIMIZERS, (1, 2))):
+        try:
+            matches_plain(shard, in_backward, clip, accumulate, name, seed)
+        except AssertionError as error:
+            raise AssertionError(f"{name}, {accumulate} passes a step") from error
 
 
 @pytest.mark.parametrize("clip", [None, 0.5])
 @pytest.mark.parametrize(("shard", "in_backward"), MODES)
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_training_equals_plain_pytorch(ranks, world_size, shard, in_backward, clip):
-    for seed, name in enumerate(OPTIMIZERS):
-        ranks.run(world_size, matches_plain, shard, in_backward, clip, 1 + seed % 2, name, seed)
+    ranks.run(world_size, _every_optimizer, shard, in_backward, clip)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(18))
 def test_generated_models_with_collectives_that_complete_only_when_waited_for(ranks, seed):
     draw = random.Random(seed)
-    settings = *MODES[seed % 4], draw.choice([None, 0.3]), draw.randint(1, 3), draw.choice(list(OPTIMIZERS))
-    ranks.run(draw.randint(2, 3), matches_plain, *settings, seed=seed + 10, late=True)
+    settings = *MODES[seed % 6], draw.choice([None, 0.3]), draw.randint(1, 3), draw.choice(list(OPTIMIZERS))
+    ranks.run(draw.randint(2, 3), matches_plain, *settings, seed=seed + 20, late=True)
 
 
 def stack(layers=8, width=64):
@@ -98,18 +104,18 @@ def _poisoned_step(shard, in_backward, clip, name):
     model = EasyDataParallel(stack(), shard=shard)
     optimizer = model.prepare_optimizer(OPTIMIZERS[name](model.parameters()), in_backward=in_backward, clip_norm=clip)
     for poisoned in (True, False, True):
-        before = nn.utils.parameters_to_vector(model.parameters())
+        before = nn.utils.parameters_to_vector(model.state_dict().values())
         loss = model(torch.ones(2, 64)).sum()
         (loss * (torch.nan if poisoned and join().rank == 1 else 1)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        after = nn.utils.parameters_to_vector(model.parameters())
+        after = nn.utils.parameters_to_vector(model.state_dict().values())
         assert after.isfinite().all()
         assert torch.equal(before, after) == poisoned
         assert optimizer.grad_norm.isfinite() != poisoned
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd", "rmsprop"])
+@pytest.mark.parametrize("name", ["adamw", "sgd", "rmsprop", "muon"])
 @pytest.mark.parametrize("clip", [None, 1.0])
 @pytest.mark.parametrize(("shard", "in_backward"), MODES)
 def test_a_nan_on_one_rank_reaches_no_weight(ranks, shard, in_backward, clip, name):
@@ -130,7 +136,7 @@ def _scaled_training(shard, in_backward):
             scaler.update()
             each.zero_grad()
         assert scalers[1].get_scale() == scalers[0].get_scale()
-    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert_same_weights(model, plain)
 
 
 @pytest.mark.parametrize(("shard", "in_backward"), MODES)
@@ -138,16 +144,25 @@ def test_loss_scaling_equals_plain_pytorch(ranks, shard, in_backward):
     ranks.run(2, _scaled_training, shard, in_backward)
 
 
+class Weighted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(3000, 2000))
+
+    def forward(self, x):
+        return (self.weight * x).sum()
+
+
 def _norm_of_a_large_gradient():
     gradient = torch.randn(3000, 2000, generator=torch.Generator().manual_seed(0)) ** 5
     norms = []
     for shard, in_backward in MODES:
-        model = EasyDataParallel(nn.Linear(2000, 3000, bias=False), shard=shard)
+        model = EasyDataParallel(Weighted(), shard=shard)
         optimizer = model.prepare_optimizer(optim.SGD(model.parameters()), in_backward=in_backward)
-        (model.weight * gradient).sum().backward()
+        model(gradient).backward()
         optimizer.step()
         norms.append(optimizer.grad_norm.item())
-    assert norms == pytest.approx([gradient.double().norm().item()] * 4, rel=2e-6)
+    assert norms == pytest.approx([gradient.double().norm().item()] * len(MODES), rel=2e-6)
 
 
 def test_the_norm_is_accurate_however_the_gradient_is_cut(ranks):

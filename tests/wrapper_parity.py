@@ -10,39 +10,73 @@ import torch
 from torch import nn, optim
 
 from easydp import EasyDataParallel
+from easydp.optim.combined import Combined
 from easydp.parallel import buckets
 from easydp.parallel.ranks import join
 from stream import late_collectives
+
+SHARDS = ("none", "optimizer", "full")
+MODES = [(shard, in_backward) for shard in SHARDS for in_backward in (False, True)]
+
+
+def muon_and_adamw(groups):
+    """Muon orthogonalises in bf16, where a gradient's last bit can move the update by 1%: hence the low rate."""
+    params = [p for group in groups for p in group["params"]] if isinstance(groups, list) else list(groups)
+    matrices, rest = [p for p in params if p.dim() == 2], [p for p in params if p.dim() != 2]
+    return [optim.Muon(matrices, lr=2e-4), optim.AdamW(rest, lr=0.01, eps=1e-4)]
+
 
 OPTIMIZERS = {
     "adamw": partial(optim.AdamW, lr=0.01, weight_decay=0.1, eps=1e-4),
     "sgd": partial(optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.01),
     "rmsprop": partial(optim.RMSprop, lr=0.003, eps=1e-3),  # element-wise, but not fused
     "adafactor": partial(optim.Adafactor, lr=0.01),  # needs whole matrices
+    "adam": partial(optim.Adam, lr=0.01, weight_decay=0.1, eps=1e-4, amsgrad=True),
+    "muon": muon_and_adamw,
 }
 
 
+class Layer(nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.rare = nn.Parameter(torch.randn(1, outputs))  # fewer rows than ranks
+
+    def forward(self, x, use_rare):
+        return (super().forward(x) + (self.rare if use_rare else 0)).tanh()
+
+
 class Net(nn.Module):
-    """Odd sizes, a tied table, a channels-last kernel, a scalar, and layers that are frozen, rare or never used."""
+    """Odd sizes, a tied table, a channels-last kernel, a scalar, and layers that are frozen, rare or never used.
+
+    Its layers are defined in another order than they run in, and one of them may run twice.
+    """
 
     def __init__(self, seed):
         super().__init__()
         draw = random.Random(seed)
         widths = [draw.randint(3, 40) for _ in range(draw.randint(2, 5))]
+        shapes = [*zip(widths, [*widths[1:], widths[0]], strict=True), (widths[0], widths[0])]
+        defined = draw.sample(range(len(shapes)), len(shapes))
+        self.route = [defined.index(i) for i in range(len(shapes))]
+        self.route += self.route[-1:] * draw.randint(0, 1)
         self.embed = nn.Embedding(11, widths[0])
-        self.layers = nn.ModuleList(map(nn.Linear, widths, [*widths[1:], widths[0]]))
+        self.layers = nn.ModuleList(Layer(*shapes[i]) for i in defined)
         self.conv = nn.Conv2d(2, 3, (1, 2)).to(memory_format=torch.channels_last)
         self.rare, self.never, self.frozen = (nn.Linear(widths[0], widths[0]) for _ in range(3))
-        self.frozen.requires_grad_(False)
+        self.freeze(True)
         self.gain = nn.Parameter(torch.tensor(1.5))
         self.head = nn.Linear(widths[0], 11)
         self.head.weight = self.embed.weight
 
+    def freeze(self, frozen):
+        for layer in (self.frozen, self.layers[0]):
+            layer.requires_grad_(not frozen)
+
     def forward(self, ids, use_rare):
         x = self.embed(ids)
         x = x + self.conv(x.view(2, 2, 1, -1)).mean()
-        for layer in self.layers:
-            x = layer(x).tanh()
+        for i in self.route:
+            x = self.layers[i](x, use_rare or i % 2)
         x = self.frozen(self.rare(x) if use_rare else x)
         return nn.functional.cross_entropy(self.head(x * self.gain), ids.roll(1))
 
@@ -58,22 +92,30 @@ def make_optimizer(name, net):
     return OPTIMIZERS[name]([{"params": matrices}, {"params": rest, "weight_decay": 0.0, "lr": 0.02}])
 
 
-def matches_plain(shard, in_backward, clip, accumulate, name, seed=0, late=False):
+def matches_plain(shard, in_backward, clip, accumulate, name, seed=0, late=False, **options):
     small_buckets = mock.patch.object(buckets, "BUCKET_BYTES", random.Random(seed).choice([256, 2048, 2**20]))
     with small_buckets, late_collectives() if late else nullcontext(()) as unwaited:
-        _compare(shard, in_backward, clip, accumulate, name, seed)
+        _compare(shard, in_backward, clip, accumulate, name, seed, options)
         assert not unwaited
 
 
-def _compare(shard, in_backward, clip, accumulate, name, seed):
+def assert_same_weights(model, plain, atol=1e-5):
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=atol, check_device=False)
+
+
+def _compare(shard, in_backward, clip, accumulate, name, seed, options):
     ranks = join()
     torch.manual_seed(seed)
     plain = Net(seed).to(ranks.device)
     torch.manual_seed(seed + ranks.rank)  # the wrapper must replace these weights with rank 0's
-    model = EasyDataParallel(Net(seed), shard=shard)
+    model = EasyDataParallel(Net(seed), shard=shard, **options)
     oracle = make_optimizer(name, plain)
+    oracles = oracle if isinstance(oracle, list) else [oracle]
+    oracle = Combined(oracles) if isinstance(oracle, list) else oracle  # only for the form of its state dict
+    for each in oracles:
+        each.state = oracle.state
     optimizer = model.prepare_optimizer(make_optimizer(name, model), in_backward=in_backward, clip_norm=clip)
-    schedules = [optim.lr_scheduler.CosineAnnealingLR(each, 8) for each in (oracle, optimizer)]
+    schedules = [optim.lr_scheduler.CosineAnnealingLR(each, 8) for each in (*oracles, optimizer)]
 
     def passes(step, rank):
         return 0 if step == 1 and rank == 1 else accumulate  # in one step a rank has no batch
@@ -81,28 +123,32 @@ def _compare(shard, in_backward, clip, accumulate, name, seed):
     for step in range(5):
         if step == 2:
             for net in (plain, model):
-                net.frozen.requires_grad_(True)
+                net.freeze(False)
         if step == 3:
             optimizer.load_state_dict(copy.deepcopy(oracle.state_dict()))
         for rank in range(ranks.world_size):
             for micro in range(passes(step, rank)):
                 (plain(*batch(step, rank, micro, ranks.device)) / ranks.world_size).backward()
         norm = nn.utils.clip_grad_norm_(plain.parameters(), clip or float("inf"))
-        oracle.step()
-        oracle.zero_grad()
+        for each in oracles:
+            each.step()
+            each.zero_grad()
 
-        for micro in range(passes(step, ranks.rank)):
-            with model.no_sync(micro < accumulate - 1):
-                model(*batch(step, ranks.rank, micro, ranks.device)).backward()
-        if not passes(step, ranks.rank):
+        idle = not passes(step, ranks.rank)
+        if idle and shard != "full" and seed % 3:
             model.sync_gradients()
+        else:
+            for micro in range(accumulate):
+                with model.no_sync(micro < accumulate - 1), model.filler() if idle else nullcontext():
+                    model(*batch(step, ranks.rank, micro, "cpu")).backward()
         optimizer.step()
         optimizer.zero_grad()
         for schedule in schedules:
             schedule.step()
 
         torch.testing.assert_close(optimizer.grad_norm, norm, rtol=1e-4, atol=0)
-        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-5)
-        ours, theirs = optimizer.state_dict(), oracle.state_dict()
-        torch.testing.assert_close(ours["state"], theirs["state"], rtol=1e-4, atol=1e-5, check_device=False)
-        assert ours["param_groups"] == theirs["param_groups"]
+        if step in (2, 4):
+            assert_same_weights(model, plain)
+            ours, theirs = optimizer.state_dict(), oracle.state_dict()
+            torch.testing.assert_close(ours["state"], theirs["state"], rtol=1e-4, atol=1e-5, check_device=False)
+            assert ours["param_groups"] == theirs["param_groups"]

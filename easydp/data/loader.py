@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -27,6 +27,7 @@ class Work:
     batches: list[Batch]
     seeds: list[int]  # for dropout, one per micro-batch
     counts: torch.Tensor  # labelled items, tokens and rows
+    fillers: list[Batch] = field(default_factory=list)  # to run after `batches`, for no result
 
 
 class Loader:
@@ -39,6 +40,8 @@ class Loader:
         self.order = Order(len(rows), batch_size, config.train.seed)
         self.micro_batches = math.ceil(batch_size / micro_batch_size)
         self._split = split_by_cost if config.fast.balance else split_by_count
+        # Under full sharding each pass needs every rank's rows of the weights.
+        self._equal_passes = config.parallel.shard == "full"
 
     def training(self, steps: range) -> Iterator[Work]:
         def prepare(step: int) -> Work:
@@ -56,16 +59,20 @@ class Loader:
         use, step = key
         parts = self._split(self.rows.costs[batch], self.micro_batches)
         own = np.arange(self.ranks.rank, len(parts), self.ranks.world_size)
-        batches = []
-        for indices in (batch[parts[i]] for i in own):
+
+        def collate(indices: Indices) -> Batch:
             rows = [self.rows[index] for index in indices.tolist()]
-            batches.append(self.collate(rows, derive(self.order.seed, use, step, indices)))
+            return self.collate(rows, derive(self.order.seed, use, step, indices))
+
+        batches = [collate(batch[parts[i]]) for i in own]
         counts = [
             sum(b.items for b in batches),
             sum(b.tokens for b in batches),
             sum(len(parts[i]) for i in own),
         ]
         work = Work(batches, derive(self.order.seed, Use.DROPOUT, step, own).tolist(), torch.tensor(counts))
+        if self._equal_passes and len(own) * self.ranks.world_size < len(parts):
+            work.fillers.append(batches[-1] if batches else collate(batch[parts[-1]]))
         if self.ranks.device.type != "cuda":
             return work
         with torch.cuda.device(self.ranks.device):  # a new thread would otherwise open a context on card 0

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 from torch.optim.lr_scheduler import LambdaLR
 
 from easydp.config import Config, ScheduleConfig
 from easydp.errors import UsageError, suggest
 from easydp.optim.engine import check_supported
+from easydp.optim.muon import MuonWithAdamW, decay_groups
 from easydp.targets import locate
 
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -24,12 +25,10 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 def build_optimizer(settings: dict[str, Any], model: nn.Module) -> Optimizer:
     """The optimizer named by `_target_`, with no weight decay on norms and biases (whatever is not a matrix)."""
     arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in settings.items() if key != "_target_"}
-    trained = [p for p in model.parameters() if p.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if p.dim() > 1]},
-        {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
-    ]
-    return locate(settings["_target_"])([group for group in groups if group["params"]], **arguments)
+    kind = locate(settings["_target_"])
+    if issubclass(kind, MuonWithAdamW):
+        return kind(model, **arguments)
+    return kind(decay_groups([p for p in model.parameters() if p.requires_grad]), **arguments)
 
 
 def build_schedule(settings: ScheduleConfig, optimizer: Optimizer, steps: int) -> LambdaLR:
@@ -50,12 +49,14 @@ def check_optimizer(config: Config) -> None:
     if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
         raise UsageError(f"optimizer._target_={target} is not a torch.optim.Optimizer class.")
     check_supported(kind)
+    if issubclass(kind, SparseAdam):
+        raise UsageError("SparseAdam needs sparse gradients for all that it updates, here the whole model: use Adam.")
     accepted = inspect.signature(kind).parameters
     if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
         for key in sorted(config.optimizer.keys() - {"_target_", *accepted}):
             advice = suggest(key, accepted) or f" Remove it with '~optimizer.{key}'."
             raise UsageError(f"optimizer.{key} is not an argument of {kind.__name__}.{advice}")
     try:
-        build_optimizer(config.optimizer, nn.Linear(2, 2))
+        build_optimizer(config.optimizer, nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))))
     except Exception as error:
         raise UsageError(f"{kind.__name__} refuses the optimizer settings {config.optimizer}: {error}") from error

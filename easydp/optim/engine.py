@@ -27,8 +27,6 @@ def check_supported(kind: type[optim.Optimizer]) -> None:
             f"{kind.__name__} re-runs the model inside its step and treats all parameters as one vector, "
             "so it cannot be driven by gradient hooks: choose a first-order optimizer such as AdamW."
         )
-    if issubclass(kind, optim.SparseAdam):
-        raise UsageError("SparseAdam needs sparse gradients, and reduced gradients are dense: use Adam.")
 
 
 class Engine:
@@ -38,49 +36,70 @@ class Engine:
         kind = type(optimizer)
         check_supported(kind)
         self.elementwise = kind in _ELEMENTWISE
+        self.needs_sparse = issubclass(kind, optim.SparseAdam)
         self.fused = kind in _FUSED and all(map(_can_fuse, optimizer.param_groups))
+        self._takes_zeros = self.elementwise or kind in (optim.Adafactor, optim.Adagrad, optim.Muon)
         # A scheduler's patched `step` and the user's hooks belong to the whole step, not to each part.
         self._optimizer = object.__new__(kind)
         vars(self._optimizer).update({name: value for name, value in vars(optimizer).items() if name != "step"})
         vars(self._optimizer).update({name: OrderedDict() for name in _torch.hook_tables(optimizer)})
 
-    def update(self, groups: list[Group], state: dict[Tensor, Any], divisor: Tensor, skip: Tensor) -> None:
-        """Update the groups' parameters by `.grad / divisor`, unless `skip` is 1. Both are device scalars."""
+    def reads_flag(self, in_hook: bool) -> bool:
+        """Whether skipping needs the host to read the device. A hook avoids it: see `update`."""
+        return not self.fused and not (in_hook and self._takes_zeros)
+
+    def update(
+        self,
+        groups: list[Group],
+        state: dict[Tensor, Any],
+        divisor: Tensor | None,
+        skip: Tensor,
+        sparse: bool = False,
+        in_hook: bool = False,
+    ) -> None:
+        """Update the groups' parameters by `.grad / divisor`, unless `skip` is 1. Both are device scalars.
+
+        `in_hook` promises that the gradients are zeros if `skip` is 1. They are then applied, and the weights put
+        back, which spares reading `skip`.
+        """
         optimizer = self._optimizer
         optimizer.state = state  # type: ignore[assignment]
-        if self.fused:
+        if self.fused and not sparse:
             # The kernel divides and skips, so there is no extra pass over memory and no host read.
             optimizer.param_groups = [{**group, "fused": True} for group in groups]
             vars(optimizer).update(grad_scale=divisor, found_inf=skip)
             if isinstance(optimizer, optim.SGD):
                 _start_momentum(groups, state)
-        elif skip.item():
+            optimizer.step()
             return
-        else:
-            optimizer.param_groups = groups
-            if grads := [p.grad for group in groups for p in group["params"] if p.grad is not None]:
-                _torch.divide_each(grads, divisor)
+        if (sparse or self.reads_flag(in_hook)) and skip.item():
+            return
+        optimizer.param_groups = groups
+        if self.fused:
+            vars(optimizer).update(grad_scale=None, found_inf=None)
+        params = [p for group in groups for p in group["params"] if p.grad is not None]
+        if params and divisor is not None:
+            _torch.divide_each([p.grad for p in params], divisor)
+        undo = None if sparse or self.reads_flag(in_hook) else _torch.undo_if(skip, params)
         optimizer.step()
+        if undo:
+            undo()
 
-    def update_part(
-        self,
-        groups: list[Group],
-        members: dict[int, list[Tensor]],
-        state: dict[Tensor, Any],
-        divisor: Tensor,
-        skip: Tensor,
-    ) -> None:
+    def update_part(self, groups: list[Group], members: dict[int, list[Tensor]], *args: Any, **kwargs: Any) -> None:
         """As `update`, for the tensors in `members` alone, each with the settings of the group of that index."""
         parts = [{**groups[index], "params": tensors} for index, tensors in members.items()]
-        self.update(parts, state, divisor, skip)
-        if self.elementwise:
+        before = dict(vars(self._optimizer))
+        self.update(parts, *args, **kwargs)
+        if self._takes_zeros:  # one of torch's own, which keep nothing outside their state
             return
+        changed = [key for key, value in vars(self._optimizer).items() if value is not before.get(key)]
         for index, part in zip(members, parts, strict=True):
-            if changed := [key for key in part if key != "params" and part[key] is not groups[index].get(key)]:
-                raise UsageError(
-                    f"{type(self._optimizer).__name__} keeps {changed[0]!r} across parameters, so it cannot update a "
-                    "few at a time: turn off sharding and stepping in backward."
-                )
+            changed += [key for key in part if part[key] is not groups[index].get(key)]
+        if kept := [key for key in changed if key not in ("params", "param_groups", "state")]:
+            raise UsageError(
+                f"{type(self._optimizer).__name__} keeps {kept[0]!r} across parameters, so it cannot update a "
+                "few at a time: turn off sharding and stepping in backward."
+            )
 
 
 def _can_fuse(group: Group) -> bool:

@@ -18,11 +18,16 @@ from easydp.parallel.collectives import Pending
 from easydp.parallel.ranks import Ranks
 
 BUCKET_BYTES = 25 * 2**20
+_OWNERS = 8  # a small model is split for at most this many, or its collectives would grow with the ranks
 _ALIGN = 16  # elements; vectorised kernels need each tensor to start on such a boundary
 
 
 class Bucket:
     """Parameters of one dtype whose summed gradient, the `share`, every rank holds whole."""
+
+    cuts = False  # a target is a part of its parameter
+    travels = False  # its update needs `fetch` and `put_back`, which are collectives
+    copies = 1  # where the ranks' shares differ: how many ranks hold each
 
     def __init__(self, ranks: Ranks, params: Sequence[Tensor], slices: int = 1) -> None:
         self.ranks = ranks
@@ -30,14 +35,15 @@ class Bucket:
         self.starts = [0, *accumulate(_round_up(p.numel(), _ALIGN) for p in params)]
         self.starts[-1] = _round_up(self.starts[-1], _ALIGN * slices)
         self.nbytes = self.starts[-1] * params[0].element_size()
-        self.strides = [torch.empty_like(p, device="meta").stride() for p in params]
+        layouts = [torch.empty_like(p, device="meta") for p in params]
+        self._slots = [(like.shape, like.stride(), start) for like, start in zip(layouts, self.starts, strict=False)]
         # `targets` are what the optimizer updates here; target i is, or is part of, params[positions[i]].
         self.positions = list(range(len(params)))
         self.targets = list(params)
 
         gaps = [end - start - p.numel() for p, (start, end) in zip(params, pairwise(self.starts), strict=True)]
         self._padding = [(i + 1, params[i].new_zeros(gap)) for i, gap in enumerate(gaps) if gap][::-1]
-        self._permuted = [(i, p.dim_order()) for i, p in enumerate(params) if not p.is_contiguous()]
+        self._permuted = [(i, like.dim_order()) for i, like in enumerate(layouts) if not like.is_contiguous()]
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         """One flat tensor from one per parameter, each in its parameter's memory order."""
@@ -51,20 +57,39 @@ class Bucket:
     def unpack(self, flat: Tensor) -> list[Tensor]:
         """Views of `flat`, shaped like the parameters."""
         base = flat.storage_offset()
-        slots = zip(self.params, self.strides, self.starts, strict=False)
-        return [flat.as_strided(p.shape, strides, base + start) for p, strides, start in slots]
+        return [flat.as_strided(shape, strides, base + start) for shape, strides, start in self._slots]
 
-    def reduce(self, flat: Tensor) -> Pending:
-        """Start summing packed gradients over the ranks. The result is this rank's share."""
+    def reduce(self, flat: Tensor, brief: bool = False) -> Pending:
+        """Start summing packed gradients over the ranks. A `brief` share may keep all of `flat` alive."""
         return collectives.all_reduce(self.ranks, flat)
 
     def split(self, share: Tensor) -> list[Tensor]:
         """Views of this rank's share, shaped like `targets`."""
         return self.unpack(share)
 
+    def settle(self) -> None:
+        """Make `targets` ready for an update."""
+
+    def separate(self) -> None:
+        """Give each parameter memory of its own again."""
+
+    def fetch(self, share: Tensor) -> Tensor:
+        return share
+
+    def put_back(self) -> None:
+        pass
+
     def gather(self) -> Pending | None:
         """Start fetching the weights that other ranks updated."""
         return None
+
+    def part_of(self, target: int, whole: Tensor) -> Tensor:
+        """Of a tensor shaped like the target's parameter, the part that the target covers."""
+        return whole
+
+    def whole_of(self, position: int, parts: list[Tensor]) -> Tensor:
+        """The reverse of `part_of`, from each rank that has a part."""
+        return parts[0]
 
 
 class _ShardedBucket(Bucket):
@@ -72,20 +97,35 @@ class _ShardedBucket(Bucket):
 
     def __init__(self, ranks: Ranks, params: Sequence[Tensor], slices: int = 1) -> None:
         super().__init__(ranks, params, slices)
-        self.weights = params[0].new_zeros(self.starts[-1])
-        for p, view in zip(params, self.unpack(self.weights), strict=True):
-            p.data = view.copy_(p.detach())
+        self.weights = params[0].new_empty(0)
+        self._addresses: list[int] = []
 
-    def _check_in_place(self) -> None:
-        if self.params[0].data_ptr() != self.weights.data_ptr():
-            raise RuntimeError(
-                "A parameter was moved or converted after prepare_optimizer, so updates no longer reach it: "
-                "call .to(), .half() and the like before wrapping the model."
-            )
+    def settle(self) -> None:
+        """Moving the weights in is left until now, as a graph that has not run backward would keep the old memory."""
+        if [p.data_ptr() for p in self.params] == self._addresses:
+            return
+        if not self._addresses:
+            self.weights = self.weights.new_zeros(self.starts[-1])
+        for p, view in zip(self.params, self.unpack(self.weights), strict=True):
+            if (p.dtype, p.device, p.shape) != (view.dtype, view.device, view.shape):
+                raise RuntimeError(
+                    "A parameter was moved or converted after training began, so updates no longer reach it: "
+                    "call .to(), .half() and the like before wrapping the model."
+                )
+            if p.data_ptr() != view.data_ptr():  # at first, or after the user has assigned to `.data`
+                p.data = view.copy_(p.detach())
+        self._addresses = [p.data_ptr() for p in self.params]
+
+    def separate(self) -> None:
+        for p in self.params if self._addresses else ():
+            p.data = p.data.clone()
+        self.weights = self.weights.new_empty(0)
 
 
 class CutBucket(_ShardedBucket):
     """Each rank updates an equal slice, which may cut through a parameter."""
+
+    cuts = True
 
     def __init__(self, ranks: Ranks, params: Sequence[Tensor]) -> None:
         super().__init__(ranks, params, ranks.world_size)
@@ -95,19 +135,30 @@ class CutBucket(_ShardedBucket):
         self.positions = [i for i, (start, end) in enumerate(spans) if start < end]
         edges = [low, *(edge for i in self.positions for edge in spans[i]), high]
         self._sizes = [end - start for start, end in pairwise(edges)]  # gap, target, gap, ..., gap
-        self.targets = self.split(self.weights[low:high])
+        self.targets = []
         # Where each target lies within its parameter.
         self.spans = [slice(*(edge - self.starts[i] for edge in spans[i])) for i in self.positions]
 
-    def reduce(self, flat: Tensor) -> Pending:
-        return collectives.reduce_scatter(self.ranks, flat)
+    def reduce(self, flat: Tensor, brief: bool = False) -> Pending:
+        return collectives.reduce_scatter(self.ranks, flat, in_place=brief)
+
+    def settle(self) -> None:
+        super().settle()
+        if self.positions and not self.targets:
+            self.targets = self.split(self.weights.view(self.ranks.world_size, -1)[self.ranks.rank])
 
     def split(self, share: Tensor) -> list[Tensor]:
         return list(share.split_with_sizes(self._sizes)[1::2])
 
     def gather(self) -> Pending:
-        self._check_in_place()
         return collectives.all_gather(self.ranks, self.weights)
+
+    def part_of(self, target: int, whole: Tensor) -> Tensor:
+        order = dict(self._permuted).get(self.positions[target])
+        return (whole.permute(order) if order else whole).reshape(-1)[self.spans[target]]
+
+    def whole_of(self, position: int, parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts).as_strided(*self._slots[position][:2])
 
 
 class OwnedBucket(_ShardedBucket):
@@ -119,14 +170,13 @@ class OwnedBucket(_ShardedBucket):
         if owner != ranks.rank:
             self.positions, self.targets = [], []
 
-    def reduce(self, flat: Tensor) -> Pending:
+    def reduce(self, flat: Tensor, brief: bool = False) -> Pending:
         return collectives.reduce(self.ranks, flat, self.owner)
 
     def split(self, share: Tensor) -> list[Tensor]:
         return self.unpack(share) if self.targets else []
 
     def gather(self) -> Pending:
-        self._check_in_place()
         return collectives.broadcast(self.weights, self.owner)
 
 
@@ -143,7 +193,7 @@ def cut(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
 
 def owned(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
     """Each bucket goes to the rank that owns least so far; a small model gets buckets small enough to share."""
-    limit = min(BUCKET_BYTES, sum(p.nbytes for p in params) // ranks.world_size)
+    limit = min(BUCKET_BYTES, sum(p.nbytes for p in params) // min(ranks.world_size, _OWNERS))
     load = [0] * ranks.world_size
     buckets: list[Bucket] = []
     for group in _group(params, limit):
@@ -154,7 +204,7 @@ def owned(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
 
 
 def _group(params: Sequence[Tensor], limit: int) -> list[list[Tensor]]:
-    """Groups of at most `limit` bytes, in the order that backward is expected to complete them."""
+    """Groups of at most `limit` bytes, in the order that backward completes them. It reaches the last first."""
     groups: list[list[int]] = []
     filling: dict[torch.dtype, list[int]] = {}
     room: dict[torch.dtype, int] = {}

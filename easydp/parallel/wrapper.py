@@ -1,55 +1,105 @@
 """The module wrapper that users see."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from itertools import zip_longest
-from typing import Any
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial, wraps
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from easydp import _torch
 from easydp.errors import UsageError, suggest
+from easydp.nested import to_device
+from easydp.optim.combined import Combined
 from easydp.optim.hooked import HookedOptimizer
-from easydp.parallel import collectives
+from easydp.parallel import additions, collectives, rows, start, uneven, units
+from easydp.parallel.full import FullShard
+from easydp.parallel.full_reducer import FullReducer
 from easydp.parallel.ranks import Ranks, join
 from easydp.parallel.reducer import Reducer
+from easydp.parallel.weight_files import open_weights
 
-_SHARD_MODES = ("none", "optimizer")
+T = TypeVar("T")
+
+_SHARD_MODES = ("none", "optimizer", "full")
+_REDUCE_DTYPES = (None, torch.float32, torch.bfloat16)
 
 
 class EasyDataParallel(nn.Module):
     """Trains `module` on every rank's data: ranks start from rank 0's weights and average their gradients.
 
-    With `shard="none"` a plain optimizer works, and `.grad` holds the average when `backward()` returns.
-    With `shard="optimizer"` each rank keeps and updates only its share of the gradients and optimizer
-    state, which needs `prepare_optimizer`.
+    Args:
+        gpus: indices or UUIDs, one for each rank of this node. By default rank `i` takes card `i`; `[]` is the CPU.
+        shard: what each rank keeps only its share of. With "none" a plain optimizer works, and `.grad` holds the
+            average when `backward()` returns. "optimizer" splits gradients and optimizer state, which needs
+            `prepare_optimizer`. "full" splits the weights too, through FSDP2.
+        reduce_dtype: `torch.bfloat16` halves the bytes of gradient that are sent.
+        shard_size: under "full", how many ranks share one copy of the weights, or "node". By default all do.
+        blocks: under "full", the modules, or classes of module, to gather one at a time. By default the repeated ones.
     """
 
-    def __init__(self, module: nn.Module, *, shard: str = "none") -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        gpus: Sequence[int | str] | str | None = None,
+        shard: str = "none",
+        *,
+        reduce_dtype: torch.dtype | None = None,
+        shard_size: int | str | None = None,
+        blocks: units.Blocks | None = None,
+    ) -> None:
         super().__init__()
-        if shard not in _SHARD_MODES:
-            raise UsageError(f"shard={shard!r} is not one of {_SHARD_MODES}.{suggest(shard, _SHARD_MODES)}")
-        self.ranks = join()
-        self.shard = shard
-        self.module = module.to(self.ranks.device)
-        _check_same_model(self.ranks, module)
-        collectives.copy_from_first(self.ranks, list(module.parameters()))
-        self.sync_buffers()
-        self._reducer = Reducer(self.ranks, module)
+        _check_arguments(module, shard, reduce_dtype, shard_size, blocks)
+        self._set_up(join(gpus), module, shard, reduce_dtype, shard_size, blocks)
+
+    def _set_up(
+        self,
+        ranks: Ranks,
+        module: nn.Module,
+        shard: str,
+        reduce_dtype: torch.dtype | None,
+        shard_size: int | str | None,
+        blocks: units.Blocks | None,
+    ) -> None:
+        start.check_same_model(ranks, module, f"{shard=}, {reduce_dtype=}, {shard_size=}")
+        size = units.resolve_shard_size(ranks, shard_size)
+        unloaded = start.prepare_meta(ranks, module)
+        if shard == "full" and size > 1:
+            reducer: Reducer = FullReducer(ranks, FullShard(ranks, module, blocks, size, reduce_dtype), reduce_dtype)
+        else:
+            start.place(ranks, module.modules())
+            reducer = Reducer(ranks, module.to(ranks.device), reduce_dtype)
+        self._attach(reducer, shard, size, unloaded)
+
+    def _attach(self, reducer: Reducer, shard: str, shard_size: int, unloaded: list[str]) -> None:
+        self.ranks, self.shard, self.training = reducer.ranks, shard, reducer.module.training
+        self._reducer, self._shard_size, self._unloaded = reducer, shard_size, unloaded
+        self.module = reducer.module
+        self.register_load_state_dict_pre_hook(_add_prefix)
+        uneven.reducers.add(reducer)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._reducer.before_pass()
-        return self.module(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            self._before_forward()
+        args, kwargs = to_device((args, kwargs), self.ranks.device)
+        return self._reducer.run(self.module, *args, **kwargs)
 
     def prepare_optimizer(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         *,
         in_backward: bool = False,
         clip_norm: float | None = None,
         scaler: torch.amp.GradScaler | None = None,
     ) -> HookedOptimizer:
-        """Return the optimizer to use in place of `optimizer`.
+        """Return the optimizer to use in place of `optimizer`. A list of them becomes one, clipped by one norm.
 
         With sharding or `in_backward`, **`.grad` is freed during backward**, so your own `clip_grad_norm_`
         would see nothing. Pass `clip_norm`, read `optimizer.grad_norm`, and for fp16 pass your `scaler`.
@@ -57,7 +107,14 @@ class EasyDataParallel(nn.Module):
         `in_backward` updates each bucket as soon as it is reduced. With `clip_norm` or a scaler that has to
         wait for the last gradient, so the update happens in `step()`.
         """
-        sharded = self.shard == "optimizer" and self.ranks.world_size > 1
+        self._check_wrapped()
+        if isinstance(optimizer, list | tuple):
+            optimizer = Combined(optimizer)
+        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, HookedOptimizer):
+            raise UsageError(f"prepare_optimizer takes a plain torch optimizer, not {type(optimizer).__name__}.")
+        if full := self._full:
+            full.redirect(optimizer)
+        sharded = self.shard != "none" and self.ranks.world_size > 1
         return HookedOptimizer(optimizer, self._reducer, sharded, in_backward, clip_norm, scaler)
 
     @contextmanager
@@ -70,41 +127,141 @@ class EasyDataParallel(nn.Module):
         finally:
             self._reducer.syncing = before
 
+    def join(self, batches: Iterable[T]) -> Iterator[T]:
+        """Loop over this where ranks have different numbers of batches. One that runs out gets fillers."""
+        return uneven.until_all_end(self.ranks, batches)
+
+    def filler(self) -> AbstractContextManager[None]:
+        """A `backward()` in here keeps this rank in step with the others, and adds nothing to any gradient."""
+        return uneven.filler()
+
+    @property
+    def filling(self) -> bool:
+        """Whether the present batch is a filler, to be left out of your metrics."""
+        return self._reducer.muted
+
     def sync_gradients(self) -> None:
         """Stand in for the `backward()` that the other ranks run, on a rank that has no batch for this step."""
-        self._reducer.before_pass()
-        self._reducer.finish()
+        additions.adopt(self._reducer)
+        self._reducer.stand_in()
 
     def sync_buffers(self) -> None:
-        """Give every rank rank 0's buffers, such as BatchNorm's statistics. Call it before evaluating."""
+        """Give every rank rank 0's buffers. The end of each backward pass does, for those in the state dict."""
         collectives.copy_from_first(self.ranks, list(self.module.buffers()))
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._reducer.discard()
+        self.module.zero_grad(set_to_none)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """The wrapped model's, with its own keys."""
+        """The wrapped model's, with its own keys and whole tensors. Under "full" every rank must call it."""
         return self.module.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any] | str | PathLike, strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Also takes the path of a file or a folder of weights, of which a rank reads only what it keeps."""
         if assign:
-            raise UsageError("assign=True would replace the parameters that are hooked: load before wrapping.")
+            raise UsageError("assign=True would replace the parameters that are hooked: load without it.")
+        if isinstance(state_dict, str | PathLike):
+            state_dict = open_weights(Path(state_dict), self.module)
         return self.module.load_state_dict(state_dict, strict)
+
+    def unwrap(self, device: torch.device | str | None = None) -> nn.Module:
+        """Remove every hook, and return the model as an ordinary one. Under "full" every rank must call it."""
+        if self._reducer.close.alive:
+            self._reducer.unwrap(device or self.ranks.device)
+        return self.module if device is None else self.module.to(device)
+
+    @property
+    def _full(self) -> FullShard | None:
+        return self._reducer.full if isinstance(self._reducer, FullReducer) else None
+
+    def _check_wrapped(self) -> None:
+        if not self._reducer.close.alive:
+            raise UsageError("This wrapper was unwrapped, and reduces nothing: use the model that unwrap() returned.")
+
+    def _before_forward(self) -> None:
+        self._check_wrapped()
+        if torch.is_grad_enabled() and not _torch.inside_backward():
+            additions.adopt(self._reducer)
+        if self._unloaded:
+            start.check_loaded(self.ranks, self.module, self._unloaded)
+            self._unloaded = []
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name == "module" or name.startswith("__"):
+            if name in ("module", "_reducer") or name.startswith("__"):
                 raise
-            return getattr(self.module, name)
+        found = getattr(self.module, name)
+        if not inspect.ismethod(found) or not self._reducer.close.alive:
+            return found
+        call = partial(self._reducer.run_method, found) if isinstance(self._reducer, FullReducer) else found
+        if name == "generate":
+            call = partial(_with_inputs_on, self.ranks.device, call)
+        return found if call is found else wraps(found)(call)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What can be read from the wrapped model is also set there."""
+        own = "module" not in self._modules or name == "module" or name in vars(self) or hasattr(type(self), name)
+        if not own and (hasattr(self.module, name) or isinstance(value, nn.Module | nn.Parameter)):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "EasyDataParallel":
+        """The copy trains by itself, and has no optimizer. Under "full" every rank must make it."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        nn.Module.__init__(twin)
+        reduce_dtype = self._reducer.reduce_dtype
+        if (full := self._full) and self._reducer.close.alive:
+            module = full.skeleton(memo)
+            blocks = [module.get_submodule(name) for name in full.blocks]
+            twin._set_up(self.ranks, module, self.shard, reduce_dtype, self._shard_size, blocks)
+            for theirs, ours in zip(module.parameters(), self.module.parameters(), strict=True):
+                rows.local(theirs).detach().copy_(rows.local(ours).detach())
+                memo[id(ours)] = theirs
+        else:
+            reducer = Reducer(self.ranks, copy.deepcopy(self.module, memo), reduce_dtype)
+            twin._attach(reducer, self.shard, self._shard_size, self._unloaded)
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in vars(twin)}, memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Callable[..., nn.Module], tuple]:
+        """A pickle holds the wrapped model alone, since it cannot hold ranks."""
+        if self._full and self._reducer.close.alive:
+            raise UsageError('A model under shard="full" cannot be pickled: save model.state_dict().')
+        warnings.warn(
+            "Pickling an EasyDataParallel saves the model inside it: wrap it again after loading.", stacklevel=2
+        )
+        return copy.copy, (self.module,)
 
 
-def _check_same_model(ranks: Ranks, module: nn.Module) -> None:
-    """Different models would otherwise hang, or crash inside a collective."""
-    own = [
-        f"{name} {tuple(t.shape)} {t.dtype}" + ("" if t.requires_grad else " (not trained)")
-        for name, t in (*module.named_parameters(), *module.named_buffers())
-    ]
-    first, *others = ranks.exchange(own)
-    for rank, theirs in enumerate(others, start=1):
-        for expected, found in zip_longest(first, theirs, fillvalue="nothing more"):
-            if expected != found:
-                raise UsageError(f"The ranks' models differ: rank 0 has {expected}, rank {rank} has {found}.")
+def _check_arguments(module: object, shard: str, reduce_dtype: object, shard_size: object, blocks: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"EasyDataParallel wraps an nn.Module, not {type(module).__name__}.")
+    if any(isinstance(inner, EasyDataParallel) for inner in module.modules()):
+        raise UsageError("The model, or a part of it, is wrapped already: wrap it once, or call unwrap() first.")
+    if shard not in _SHARD_MODES:
+        raise UsageError(f"shard={shard!r} is not one of {_SHARD_MODES}.{suggest(str(shard), _SHARD_MODES)}")
+    if reduce_dtype not in _REDUCE_DTYPES:
+        raise UsageError(f"reduce_dtype={reduce_dtype!r} is not one of {_REDUCE_DTYPES}. A sum overflows float16.")
+    if shard != "full" and (shard_size is not None or blocks is not None):
+        raise UsageError(
+            f'shard_size and blocks say how to split the weights, which needs shard="full", not {shard!r}.'
+        )
+    if blocks is not None and (isinstance(blocks, str) or not isinstance(blocks, Iterable)):
+        raise UsageError("blocks= takes a list of modules, or of their classes.")
+
+
+def _with_inputs_on(device: torch.device, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = to_device((args, kwargs), device)
+    return method(*args, **kwargs)
+
+
+def _add_prefix(_wrapper: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A parent module, such as torch.compile's, loads by the path of attributes, which passes through `module`."""
+    own = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+    state.update({f"{prefix}module.{key.removeprefix(prefix)}": value for key, value in own.items()})
