@@ -29,7 +29,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         store = object.__setattr__  # frozen ones too
     else:
         return value
-    changed = {key: new for key, old in entries.items() if (new := map_tensors(function, old)) is not old}
+    mapped = {key: map_tensors(function, old) for key, old in entries.items()}
+    changed = {key: new for key, new in mapped.items() if new is not entries[key]}
     if changed:
         value = copy.copy(value)
         for key, new in changed.items():

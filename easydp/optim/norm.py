@@ -25,4 +25,5 @@ def _blockwise(grad: Tensor) -> Tensor:
     flat = grad.flatten()
     edge = len(flat) - len(flat) % _BLOCK
     dtype = torch.promote_types(flat.dtype, torch.float32)
-    return torch.cat([torch.linalg.vector_norm(flat[:edge].view(-1, _BLOCK), dim=1, dtype=dtype), flat[edge:]])
+    blocks = flat[:edge].view(-1, _BLOCK), flat[None, edge:]
+    return torch.cat([torch.linalg.vector_norm(rows, dim=1, dtype=dtype) for rows in blocks])

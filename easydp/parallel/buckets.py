@@ -210,14 +210,15 @@ def _group(params: Sequence[Tensor], limit: int) -> list[list[Tensor]]:
     room: dict[torch.dtype, int] = {}
     for i in reversed(range(len(params))):
         p = params[i]
-        if p.nbytes >= limit:  # it travels alone, and is not copied
+        nbytes = _round_up(p.numel(), _ALIGN) * p.element_size()
+        if nbytes >= limit:  # it travels alone, and is not copied
             groups.append([i])
             continue
-        if p.nbytes > room.get(p.dtype, -1):
+        if nbytes > room.get(p.dtype, -1):
             groups.append([])
             filling[p.dtype], room[p.dtype] = groups[-1], limit
         filling[p.dtype].append(i)
-        room[p.dtype] -= p.nbytes
+        room[p.dtype] -= nbytes
     groups.sort(key=lambda group: -group[-1])
     return [[params[i] for i in group] for group in groups]
 

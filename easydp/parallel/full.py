@@ -5,9 +5,11 @@ called: the weights outside the blocks are gathered when a module that holds som
 """
 
 import copy
+import gc
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -31,7 +33,8 @@ class Unit:
 
     name: str
     module: Any  # an FSDPModule
-    places: list[tuple[nn.Module, str]]
+    owners: list[nn.Module]  # all that hold one of them
+    places: list[tuple[nn.Module, str]]  # one for each
     params: list[Any] = field(default_factory=list)  # sharded, as the optimizer sees them
     whole: list[Tensor] = field(default_factory=list)  # as autograd sees them; empty memory between uses
 
@@ -139,8 +142,10 @@ class FullShard:
             p.data = p.data.contiguous()
         if module is not self.shell:
             self.handles.append(module.register_forward_hook(_without_views))
-        fully_shard(module, ignored_params=ignored, **options)
-        unit = Unit(name, module, list(places.values()))
+        owners = [m for m in owners if any(p in places for p in m.parameters(recurse=False))]
+        with _own_garbage_collected():
+            fully_shard(module, ignored_params=ignored, **options)
+        unit = Unit(name, module, owners, list(places.values()))
         unit.params = unit.present()
         self.replaced.update(zip(places, unit.params, strict=True))
         return unit
@@ -159,9 +164,9 @@ class FullShard:
     def _add_hooks(self) -> None:
         self._reading = self.lockstep.define("reading the whole weights")
         weak = weakref.ref(self)
-        for owner in {self.module, *(owner for owner, _ in self.root.places)}:
+        for owner in {self.module, *self.root.owners}:
             self.handles.append(owner.register_forward_pre_hook(partial(_wake, weak), prepend=True))
-        for owner in {owner for unit in self.units for owner, _ in unit.places}:
+        for owner in {owner for unit in self.units for owner in unit.owners}:
             self.handles.append(owner.register_load_state_dict_pre_hook(_cut_to_rows))
         self.handles.append(self.module.register_state_dict_post_hook(partial(_make_whole, weak)))
 
@@ -179,6 +184,19 @@ class _Announced:
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
         self._lockstep.announce(self._events[_torch.inside_backward()])
         return self._send(output_tensor, input_tensor, **options)
+
+
+@contextmanager
+def _own_garbage_collected() -> Iterator[None]:
+    """`fully_shard` leaves cycles that hold the modules. Kept young, they are found without searching the heap."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if enabled:
+            gc.enable()
 
 
 @torch.compiler.disable

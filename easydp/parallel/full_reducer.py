@@ -42,7 +42,9 @@ class FullReducer(Reducer):
         weak = weakref.ref(self)
         for unit in full.units:
             if unit is not full.root:
-                full.handles.append(unit.module.register_forward_pre_hook(partial(_on_call, weak, unit.name), prepend=True))
+                full.handles.append(
+                    unit.module.register_forward_pre_hook(partial(_on_call, weak, unit.name), prepend=True)
+                )
             for p, whole in zip(unit.params, unit.whole, strict=True):
                 if graph.can_train(p):
                     graph.hook_gradient(whole, partial(_on_whole_gradient, weak, p))

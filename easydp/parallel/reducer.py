@@ -129,7 +129,7 @@ class Reducer:
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A forward pass. Hooks alone would do, but from here the backward pass can be foreseen."""
-        if not self._handles or torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not self._handles or not torch.is_grad_enabled():
             return function(*args, **kwargs)
         if self._users_at != self.passes:
             self._users_at, self._users = self.passes, _torch.storage_users(self.plan.updated_at_once)
