@@ -45,14 +45,18 @@ class Bucket:
         self._padding = [(i + 1, params[i].new_zeros(gap)) for i, gap in enumerate(gaps) if gap][::-1]
         self._permuted = [(i, like.dim_order()) for i, like in enumerate(layouts) if not like.is_contiguous()]
 
-    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+    def pack(self, tensors: Sequence[Tensor], brief: bool = False) -> Tensor:
         """One flat tensor from one per parameter, each in its parameter's memory order."""
         parts = list(tensors)
         for i, order in self._permuted:
             parts[i] = parts[i].permute(order)
-        for i, padding in self._padding:
+        for i, padding in self._padding if self._pads(brief) else ():
             parts.insert(i, padding)
         return _torch.flatten(parts)
+
+    def _pads(self, brief: bool) -> bool:
+        """A parameter that is alone is then sent from its own gradient's memory."""
+        return len(self.params) > 1
 
     def unpack(self, flat: Tensor) -> list[Tensor]:
         """Views of `flat`, shaped like the parameters."""
@@ -127,28 +131,36 @@ class CutBucket(_ShardedBucket):
 
     cuts = True
 
-    def __init__(self, ranks: Ranks, params: Sequence[Tensor]) -> None:
+    def __init__(self, ranks: Ranks, params: Sequence[Tensor], too_large_to_copy: bool = False) -> None:
         super().__init__(ranks, params, ranks.world_size)
+        self._too_large_to_copy = too_large_to_copy
         size = self.starts[-1] // ranks.world_size
         low, high = ranks.rank * size, (ranks.rank + 1) * size
+        self._own = slice(low, high)
         spans = [(max(s, low), min(s + p.numel(), high)) for p, s in zip(params, self.starts, strict=False)]
         self.positions = [i for i, (start, end) in enumerate(spans) if start < end]
-        edges = [low, *(edge for i in self.positions for edge in spans[i]), high]
-        self._sizes = [end - start for start, end in pairwise(edges)]  # gap, target, gap, ..., gap
+        edges = [low, *(edge for i in self.positions for edge in spans[i])]
+        self._sizes = [end - start for start, end in pairwise(edges)]  # gap, target, ..., gap, target
         self.targets = []
         # Where each target lies within its parameter.
         self.spans = [slice(*(edge - self.starts[i] for edge in spans[i])) for i in self.positions]
 
     def reduce(self, flat: Tensor, brief: bool = False) -> Pending:
-        return collectives.reduce_scatter(self.ranks, flat, in_place=brief)
+        if len(flat) == self.starts[-1]:
+            return collectives.reduce_scatter(self.ranks, flat, in_place=brief)
+        # Unpadded, it has no equal slices. Summing all of it sends more, but needs no memory.
+        return Pending(flat[self._own], collectives.all_reduce(self.ranks, flat).works, flat)
+
+    def _pads(self, brief: bool) -> bool:
+        return not (brief and self._too_large_to_copy)
 
     def settle(self) -> None:
         super().settle()
         if self.positions and not self.targets:
-            self.targets = self.split(self.weights.view(self.ranks.world_size, -1)[self.ranks.rank])
+            self.targets = self.split(self.weights[self._own])
 
     def split(self, share: Tensor) -> list[Tensor]:
-        return list(share.split_with_sizes(self._sizes)[1::2])
+        return list(share[: sum(self._sizes)].split_with_sizes(self._sizes)[1::2])
 
     def gather(self) -> Pending:
         return collectives.all_gather(self.ranks, self.weights)
@@ -188,7 +200,10 @@ def replicated(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
 
 
 def cut(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
-    return [CutBucket(ranks, group) for group in _group(params, BUCKET_BYTES)]
+    """A gradient and its padded copy together may take no more than the largest parameter and a bucket."""
+    most = (max(p.nbytes for p in params) + BUCKET_BYTES) // 2
+    groups = _group(params, BUCKET_BYTES)
+    return [CutBucket(ranks, group, len(group) == 1 and group[0].nbytes > most) for group in groups]
 
 
 def owned(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:

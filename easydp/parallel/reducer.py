@@ -270,12 +270,13 @@ class Reducer:
                 state.graphs[p], grad = grad, grad.clone()
             used.append(grad is not None)
             grads.append(torch.zeros_like(p) if grad is None else grad)
-        flat = bucket.pack(grads)
+        brief = claim is not None and claim.at_once
+        flat = bucket.pack(grads, brief)
         del grads
         if self.reduce_dtype and flat.is_floating_point() and self.ranks.world_size > 1:
             flat = flat.to(self.reduce_dtype)
         state.used.setdefault(bucket, used)
-        return bucket.reduce(flat, brief=claim is not None and claim.at_once)
+        return bucket.reduce(flat, brief)
 
     def _complete(self, state: _Pass, bucket: Bucket, pending: Pending) -> None:
         share = pending.wait().to(bucket.params[0].dtype)
