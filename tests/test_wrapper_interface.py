@@ -172,6 +172,42 @@ def test_unwrapping_leaves_an_ordinary_model(ranks, shard):
     ranks.run(2, _unwrapping, shard)
 
 
+def _wrapped_again(shard):
+    plain, first = pair(shard)
+    old = first.prepare_optimizer(sgd(first.parameters()), in_backward=True)
+    train(first, old)
+    second = EasyDataParallel(first.module, shard=shard)
+    train(second, second.prepare_optimizer(sgd(second.parameters()), in_backward=True))
+    for _ in range(2):
+        train(plain, sgd(plain.parameters()), everyones=True)
+    assert_same_weights(second, plain)
+    with pytest.raises(UsageError, match="wrapped already"):
+        EasyDataParallel(second)
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_wrapping_a_model_again_retires_the_earlier_wrapper(ranks, shard):
+    ranks.run(2, _wrapped_again, shard)
+
+
+def _old_gradients_that_are_held():
+    with mock.patch.object(buckets, "_WORTH_KEEPING", 0):
+        _, model = pair("none")
+        places, kept = [], []
+        for step in range(4):
+            model.zero_grad()
+            Case.train_on(model, data(step, 0), 0, 0, 1)
+            places.append(model.last.bias.grad.data_ptr())
+            if step == 1:
+                kept = [model.last.bias.grad, model.last.bias.grad.clone()]
+    assert torch.equal(*kept)
+    assert places[0] == places[1] != places[2] == places[3]
+
+
+def test_gradient_memory_is_reused_unless_the_user_still_holds_it(ranks):
+    ranks.run(2, _old_gradients_that_are_held)
+
+
 def _removing_hooks(shard):
     plain, model = pair(shard)
     original, oracle = (optim.Adam(net.parameters(), eps=1e-4) for net in (model, plain))
@@ -240,6 +276,16 @@ def test_buffers_follow_the_first_rank_with_a_real_batch(ranks, shard):
     assert first[1:] == [3, [False, True]]
 
 
+def _own_buffers():
+    _, model = pair("none", WithBuffers, broadcast_buffers=False)
+    train(model, sgd(model.parameters()))
+    return model.seen.tolist()
+
+
+def test_buffers_can_be_left_alone(ranks):
+    assert ranks.run(2, _own_buffers) == [[True, True], [False, True]]
+
+
 def _uneven(shard, in_backward, lengths):
     ranks = join()
     plain, model = pair(shard)
@@ -293,7 +339,7 @@ def _different(what):
     [
         ("frozen", "rank 2 has last.bias (8,) torch.float32 (not trained)"),
         ("extra", "rank 0 has nothing more, rank 1 has extra.weight"),
-        ("shard", "rank 1 has shard='full'"),
+        ("shard", "rank 1 has Options(shard='full'"),
         ("lazy", "first.weight is lazy"),
     ],
 )

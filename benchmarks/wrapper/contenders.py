@@ -44,7 +44,7 @@ def _plain(work: Workload, device: torch.device) -> Wrapped:
 
 
 def _replicated(work: Workload, device: torch.device) -> nn.Module:
-    # easydp sends no buffers in a step either. Both keywords are newer than the oldest torch supported.
+    # Sending no buffers favours the peer: easydp sends them. Both keywords are newer than the oldest torch supported.
     accepted = inspect.signature(DistributedDataParallel).parameters
     options = {"forward_sync_buffers" if "forward_sync_buffers" in accepted else "broadcast_buffers": False}
     if "batched_grad_copy" in accepted:

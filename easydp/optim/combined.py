@@ -28,12 +28,12 @@ class Combined(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """A group that names no "part" goes to the last optimizer."""
-        super().add_param_group(self.with_defaults(param_group))
+        self.add_defaults(param_group)
+        super().add_param_group(param_group)
 
-    def with_defaults(self, group: dict[str, Any]) -> dict[str, Any]:
+    def add_defaults(self, group: dict[str, Any]) -> None:
         for key, value in self.parts[group.setdefault("part", len(self.parts) - 1)].defaults.items():
             group.setdefault(key, value)
-        return group
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

@@ -38,15 +38,12 @@ class Engine:
         self.elementwise = kind in _ELEMENTWISE
         self.needs_sparse = issubclass(kind, optim.SparseAdam)
         self.fused = kind in _FUSED and all(map(_can_fuse, optimizer.param_groups))
-        self._takes_zeros = self.elementwise or kind in (optim.Adafactor, optim.Adagrad, optim.Muon)
+        self._torchs_own = self.elementwise or kind in (optim.Adafactor, optim.Adagrad, optim.Muon)
+        self.skips_by_zeros = self._torchs_own and not self.fused  # in a hook; another's might divide by zero
         # A scheduler's patched `step` and the user's hooks belong to the whole step, not to each part.
         self._optimizer = object.__new__(kind)
         vars(self._optimizer).update({name: value for name, value in vars(optimizer).items() if name != "step"})
         vars(self._optimizer).update({name: OrderedDict() for name in _torch.hook_tables(optimizer)})
-
-    def reads_flag(self, in_hook: bool) -> bool:
-        """Whether skipping needs the host to read the device. A hook avoids it: see `update`."""
-        return not self.fused and not (in_hook and self._takes_zeros)
 
     def update(
         self,
@@ -59,8 +56,8 @@ class Engine:
     ) -> None:
         """Update the groups' parameters by `.grad / divisor`, unless `skip` is 1. Both are device scalars.
 
-        `in_hook` promises that the gradients are zeros if `skip` is 1. They are then applied, and the weights put
-        back, which spares reading `skip`.
+        A hook must not make the host wait to read `skip`. Where `skips_by_zeros`, it zeroes the gradients if `skip`
+        is 1; they are then applied, and the weights put back.
         """
         optimizer = self._optimizer
         optimizer.state = state  # type: ignore[assignment]
@@ -72,7 +69,8 @@ class Engine:
                 _start_momentum(groups, state)
             optimizer.step()
             return
-        if (sparse or self.reads_flag(in_hook)) and skip.item():
+        by_zeros = in_hook and self.skips_by_zeros
+        if not by_zeros and skip.item():
             return
         optimizer.param_groups = groups
         if self.fused:
@@ -80,17 +78,25 @@ class Engine:
         params = [p for group in groups for p in group["params"] if p.grad is not None]
         if params and divisor is not None:
             _torch.divide_each([p.grad for p in params], divisor)
-        undo = None if sparse or self.reads_flag(in_hook) else _torch.undo_if(skip, params)
+        undo = _torch.undo_if(skip, params) if by_zeros else None
         optimizer.step()
         if undo:
             undo()
 
-    def update_part(self, groups: list[Group], members: dict[int, list[Tensor]], *args: Any, **kwargs: Any) -> None:
+    def update_part(
+        self,
+        groups: list[Group],
+        members: dict[int, list[Tensor]],
+        state: dict[Tensor, Any],
+        divisor: Tensor,
+        skip: Tensor,
+        in_hook: bool = False,
+    ) -> None:
         """As `update`, for the tensors in `members` alone, each with the settings of the group of that index."""
         parts = [{**groups[index], "params": tensors} for index, tensors in members.items()]
         before = dict(vars(self._optimizer))
-        self.update(parts, *args, **kwargs)
-        if self._takes_zeros:  # one of torch's own, which keep nothing outside their state
+        self.update(parts, state, divisor, skip, in_hook=in_hook)
+        if self._torchs_own:  # these keep nothing outside their state
             return
         changed = [key for key, value in vars(self._optimizer).items() if value is not before.get(key)]
         for index, part in zip(members, parts, strict=True):

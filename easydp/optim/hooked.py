@@ -8,8 +8,7 @@ in_backward alone             update by each share, and drop it  norm, gather
 Sparse gradients always take the first way.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,13 +20,10 @@ from easydp.errors import UsageError
 from easydp.optim import state as whole_state
 from easydp.optim.combined import Combined, parts_of
 from easydp.optim.engine import Engine, Group
-from easydp.optim.norm import total_norm
-from easydp.parallel import additions, graph, rows
-from easydp.parallel.buckets import Bucket
-from easydp.parallel.claims import Claim
+from easydp.optim.norm import not_finite, total_norm
+from easydp.optim.shares import ShareUpdates
+from easydp.parallel import additions, rows
 from easydp.parallel.reducer import Reducer
-
-Shares = dict[Bucket, tuple[Tensor, Sequence[bool]]]  # each with which of the bucket's parameters were used
 
 
 class HookedOptimizer(Optimizer):
@@ -54,45 +50,35 @@ class HookedOptimizer(Optimizer):
 
         self._engines = [Engine(part) for part in parts_of(optimizer)]
         self._hooked = sharded or in_backward
-        self._claims = {e: Claim(self, sharded, e.elementwise, self.updates_at_once) for e in self._engines}
-        self._group_of: dict[Tensor, int] = {}  # of the claimed parameters
-        self._loose: dict[Tensor, int] = {}  # of those whose gradient is in `.grad`
+        self._loose: dict[Tensor, None] = {}  # parameters whose gradient is in `.grad`
         self._one = torch.ones((), device=reducer.ranks.device)
-        self._ranks_summed = self._one * reducer.ranks.world_size
-        self._shares: Shares = {}  # waiting for step()
-        self._norms: dict[Bucket, Tensor] = {}  # of the shares that were used at once
-        self._settings_used: list[Group] = []  # by those updates
-        self._own_state: set[Bucket] = set()  # those whose state has been cut to this rank's part
         self._passes = reducer.passes
-        self._removed = False
+        self._removed = self._ready = False
+        additions.adopt_for_optimizer(reducer, [p for group in optimizer.param_groups for p in group["params"]])
 
-        self._check_free([p for group in optimizer.param_groups for p in group["params"]])
         super().__init__(optimizer.param_groups, optimizer.defaults)
         vars(self).update({name: table.copy() for name, table in _torch.hook_tables(optimizer).items()})
         # Shared, so that a scheduler made for either optimizer drives both.
         self.state, optimizer.param_groups = optimizer.state, self.param_groups
         for values in self.state.values():
             values.update({key: rows.gathered(v, "cpu") for key, v in values.items() if isinstance(v, Tensor)})
+        self._updates = ShareUpdates(reducer, self.param_groups, self.state, sharded, self.updates_at_once)
+        for index in range(len(self.param_groups)):
+            self._take_on(index)
         self._fit_state()
-        self._refusals = [each.register_step_pre_hook(_refuse_step) for each in {optimizer, *parts_of(optimizer)}]
-        if not self._hooked:
-            self._allow_original()
+        refusing = {optimizer, *parts_of(optimizer)} if self._hooked else ()
+        self._refusals = [each.register_step_pre_hook(_refuse_step) for each in refusing]
+        self._ready = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        combined = isinstance(self._original, Combined)
-        super().add_param_group(self._original.with_defaults(param_group) if combined else param_group)  # type: ignore[attr-defined]
-        index, engine = len(self.param_groups) - 1, self._engine_of(param_group)
-        try:
-            self._check_free(param_group["params"])
-        except UsageError:
-            self.param_groups.pop()
-            raise
-        params = [p for p in param_group["params"] if graph.can_train(p)]
-        claimed = [p for p in params if self._hooked and not self._reducer.stays_in_grad(p, engine.needs_sparse)]
-        self._group_of.update(dict.fromkeys(claimed, index))
-        self._loose.update({p: index for p in param_group["params"] if p not in self._group_of})
-        if claimed:
-            self._reducer.claim(claimed, self._claims[engine])
+        if isinstance(self._original, Combined):
+            self._original.add_defaults(param_group)
+        super().add_param_group(param_group)
+        if self._ready:
+            group = self.param_groups.pop()  # it stays out if it is refused
+            additions.adopt_for_optimizer(self._reducer, group["params"])
+            self.param_groups.append(group)
+            self._take_on(len(self.param_groups) - 1)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -103,14 +89,16 @@ class HookedOptimizer(Optimizer):
         self._passes = self._reducer.passes
         _torch.mark_stepped(self._original)
 
-        grads = [p.grad for p in self._loose if p.grad is not None]
-        share_scale = self._scaler.scale(self._ranks_summed) if self._scaler else self._ranks_summed
+        # What the shares, and what `.grad`, must be divided by.
+        share_scale = self._scaler.scale(self._updates.ranks_summed) if self._scaler else self._updates.ranks_summed
         grad_scale = self._grad_scale()
-        norms = [total_norm(grads) if grad_scale is None else total_norm(grads) / grad_scale] if grads else []
-        if self._shares or self._norms:
-            norms.append(self._norm_of_shares() / share_scale)
-        self.grad_norm = norm = torch.hypot(*norms) if len(norms) == 2 else sum(norms, self._one * 0)
-        skip = _not_finite(norm)
+        grads = [grad for p in self._loose if (grad := p.grad) is not None]
+        norm = total_norm(grads) if grads else torch.zeros_like(self._one)
+        if grad_scale is not None:
+            norm = norm / grad_scale
+        if (of_shares := self._updates.norm()) is not None:
+            norm = torch.hypot(norm, of_shares / share_scale)
+        self.grad_norm, skip = norm, not_finite(norm)
         if self._scaler:
             _torch.report_overflow(self._scaler, self, skip)
         if self._clip_norm is not None:
@@ -119,12 +107,11 @@ class HookedOptimizer(Optimizer):
 
         if grads:
             self._update_loose(grad_scale, skip, any(grad.is_sparse for grad in grads))
-        self._finish_shares(share_scale, skip)
-        self._check_settings()
+        self._updates.finish(share_scale, skip)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.discard()
+        self._updates.discard()
         self._reducer.unsynced = False
         super().zero_grad(set_to_none)
 
@@ -135,8 +122,9 @@ class HookedOptimizer(Optimizer):
         """
         if not self._removed:
             state = self.state_dict()
-            self._reducer.claim(self._group_of, None)
-            self._allow_original()
+            self._reducer.claim(self._updates.group_of, None)
+            for refusal in self._refusals:
+                refusal.remove()
             self._original.load_state_dict(state)
             for p, values in self._original.state.items():
                 values.update({key: rows.sharded_like(value, p) for key, value in values.items()})
@@ -145,9 +133,11 @@ class HookedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The plain optimizer's, with whole tensors. When sharded, every rank must call it."""
+        if self._removed:
+            return self._original.state_dict()
         own = self.state
         if self._sharded:
-            self.state = whole_state.collect(own, self._reducer.ordered(self._own_state))
+            self.state = whole_state.collect(own, self._reducer.ordered(self._updates.with_own_state))
         try:
             return super().state_dict()
         finally:
@@ -160,7 +150,9 @@ class HookedOptimizer(Optimizer):
         def keep_off_the_device(_: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
             keys = (key for group in loaded["param_groups"] for key in group["params"])
             params = dict(zip(keys, (p for group in groups for p in group["params"]), strict=False))
-            sharded = {key for key, p in params.items() if self._sharded and p in self._group_of}
+            elementwise = {p for group in groups if self._engine_of(group).elementwise for p in group["params"]}
+            whole_state.check_shapes(loaded["state"], {key: p for key, p in params.items() if p in elementwise})
+            sharded = {key for key, p in params.items() if self._sharded and p not in self._loose}
             waiting.update({params[key]: dict(value) for key, value in loaded["state"].items() if key in sharded})
             return {**loaded, "state": {key: v for key, v in loaded["state"].items() if key not in sharded}}
 
@@ -172,49 +164,19 @@ class HookedOptimizer(Optimizer):
         state.clear()
         state.update({**self.state, **waiting})
         self.param_groups, self.state = groups, state
-        self._own_state.clear()
+        self._updates.with_own_state.clear()
         self._fit_state()
-
-    @torch.no_grad()
-    def take(self, bucket: Bucket, share: Tensor, used: Sequence[bool]) -> None:
-        if self.updates_at_once and (bucket in self._norms or bucket in self._shares):
-            raise RuntimeError(
-                "A second backward() before step() would update the weights twice, as in_backward is on: "
-                "run all but the last under model.no_sync(). To drop a step's gradients, turn in_backward off."
-            )
-        if self.updates_at_once and not bucket.travels:
-            if not self._norms:
-                self._settings_used = [dict(group) for group in self.param_groups]
-            self._norms[bucket] = norm = total_norm([share])
-            skip, engine = _not_finite(norm), self._engine_for(bucket)
-            if not engine.fused and not engine.reads_flag(in_hook=True):
-                share.masked_fill_(skip.bool(), 0)
-            self._update({bucket: (share, used)}, self._ranks_summed, skip, in_hook=True)
-            return
-        if bucket in self._shares:
-            earlier, used_earlier = self._shares[bucket]
-            share, used = share.add_(earlier), [a or b for a, b in zip(used, used_earlier, strict=True)]
-        self._shares[bucket] = share, used
-
-    def discard(self) -> None:
-        self._shares.clear()
 
     def _engine_of(self, group: Group) -> Engine:
         return self._engines[group["part"] if len(self._engines) > 1 else 0]
 
-    def _engine_for(self, bucket: Bucket) -> Engine:
-        return self._engine_of(self.param_groups[self._group_of[bucket.params[0]]])
-
-    def _check_free(self, params: list[Tensor]) -> None:
-        additions.adopt(self._reducer)
-        if self._hooked and not {p for p in params if graph.can_train(p)} <= self._reducer.known():
-            raise UsageError("The optimizer holds parameters that are not the wrapped model's: move them into it.")
-        if self._reducer.plan.is_claimed(params):
-            raise UsageError(
-                "These parameters' gradients already go to a prepared optimizer: call its remove_hooks() first."
-            )
-        if not self._hooked:
-            self._reducer.claim([p for p in params if p in self._reducer.plan.claims], None)
+    def _take_on(self, index: int) -> None:
+        """Claim the gradients of a group's parameters, as far as that is wanted and possible."""
+        params, engine = self.param_groups[index]["params"], self._engine_of(self.param_groups[index])
+        known = self._reducer.known() if self._hooked else set()
+        if claimed := [p for p in params if p in known and not self._reducer.stays_in_grad(p, engine.needs_sparse)]:
+            self._updates.claim(claimed, index, engine)
+        self._loose.update(dict.fromkeys(p for p in params if p not in self._updates.group_of))
 
     def _check_step(self) -> None:
         if self._removed or (self._hooked and not self._reducer.close.alive):
@@ -224,20 +186,6 @@ class HookedOptimizer(Optimizer):
         if self._hooked and self._scaler is None and hasattr(self, "found_inf"):
             raise RuntimeError("A GradScaler is stepping this optimizer: pass it as prepare_optimizer(scaler=...).")
 
-    def _check_settings(self) -> None:
-        used, self._settings_used = self._settings_used, []
-        for then, now in zip(used, self.param_groups, strict=False):
-            for key, value in then.items():
-                if isinstance(value, float | tuple) and value is not now[key] and value != now[key]:
-                    raise RuntimeError(
-                        f"{key} changed from {value} to {now[key]} between backward() and step(), but in_backward had "
-                        "updated the weights by then: change it before backward(), or after step()."
-                    )
-
-    def _allow_original(self) -> None:
-        for refusal in self._refusals:
-            refusal.remove()
-
     def _fit_state(self) -> None:
         """Sharded state is fitted as it is cut."""
         for group in self.param_groups:
@@ -246,20 +194,10 @@ class HookedOptimizer(Optimizer):
                 whole_state.fit_for_fusing(self.state, whole)
 
     def _grad_scale(self) -> Tensor | None:
-        """What `.grad` is multiplied by. A scaler that is stepping says so itself, as it knows of `unscale_`."""
+        """A scaler that is stepping gives it itself, as it knows whether `unscale_` was called."""
         if hasattr(self, "found_inf"):
             return getattr(self, "grad_scale", None)
         return self._scaler.scale(self._one) if self._scaler else None
-
-    def _norm_of_shares(self) -> Tensor:
-        # The norm of the buckets' norms is that of their shares.
-        by_copies = defaultdict(list)
-        for bucket, part in (*self._norms.items(), *((b, share) for b, (share, _) in self._shares.items())):
-            by_copies[bucket.copies].append(part)
-        if not self._sharded:
-            return total_norm(by_copies[1])
-        squares = sum((total_norm(parts).square() / copies for copies, parts in by_copies.items()), self._one * 0)
-        return self._reducer.ranks.sum(squares).sqrt()
 
     def _update_loose(self, divisor: Tensor | None, skip: Tensor, sparse: bool) -> None:
         for engine in self._engines:
@@ -267,50 +205,7 @@ class HookedOptimizer(Optimizer):
             if self._hooked:
                 groups = [{**group, "params": [p for p in group["params"] if p in self._loose]} for group in groups]
             if any(group["params"] for group in groups):
-                engine.update(groups, self.state, divisor, skip, sparse)
-
-    def _finish_shares(self, divisor: Tensor, skip: Tensor) -> None:
-        updated = self._reducer.ordered(self._shares.keys() | self._norms.keys())
-        self._norms.clear()
-        shares, self._shares = self._shares, {}
-        travelling = [bucket for bucket in updated if bucket.travels]
-        self._update({b: shares.pop(b) for b in updated if b in shares and not b.travels}, divisor, skip)
-        # Neighbours have different owners, so in each round all ranks work, and none holds more than one block whole.
-        size = self._reducer.ranks.world_size // travelling[0].copies if travelling else 1
-        for round_ in (travelling[i : i + size] for i in range(0, len(travelling), size)):
-            self._update({b: (b.fetch(shares[b][0]), shares.pop(b)[1]) for b in round_}, divisor, skip)
-            for bucket in round_:
-                bucket.put_back()
-        for gather in filter(None, [bucket.gather() for bucket in updated]):
-            gather.wait()
-
-    def _update(self, shares: Shares, divisor: Tensor, skip: Tensor, in_hook: bool = False) -> None:
-        """One call of each optimizer, however many buckets: a GPU would wait for the host through many."""
-        members: dict[Engine, dict[int, list[Tensor]]] = {}
-        for bucket, (share, used) in shares.items():
-            engine = self._engine_for(bucket)
-            bucket.settle()
-            if self._sharded and bucket not in self._own_state:
-                self._own_state.add(bucket)
-                whole_state.keep_own(self.state, bucket)
-                whole_state.fit_for_fusing(self.state, bucket.targets if engine.fused else ())
-            for position, target, grad in zip(bucket.positions, bucket.targets, bucket.split(share), strict=True):
-                if used[position]:
-                    target.grad = grad
-                    members.setdefault(engine, {}).setdefault(self._group_of[bucket.params[position]], []).append(
-                        target
-                    )
-        for engine, by_group in members.items():
-            engine.update_part(self.param_groups, by_group, self.state, divisor, skip, in_hook=in_hook)
-        for bucket in shares:
-            for target in bucket.targets:
-                target.grad = None
-            # If backward still needs one of these weights, autograd now says so instead of using the new value.
-            torch.autograd.graph.increment_version(bucket.params)
-
-
-def _not_finite(scalar: Tensor) -> Tensor:
-    return scalar.isfinite().logical_not().float()
+                engine.update(groups, self.state, divisor, skip, sparse=sparse)
 
 
 def _refuse_step(*_: object) -> None:

@@ -18,6 +18,11 @@ def total_norm(grads: list[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(norms)).float()
 
 
+def not_finite(scalar: Tensor) -> Tensor:
+    """As the 0 or 1 that fused optimizers take."""
+    return scalar.isfinite().logical_not().float()
+
+
 def _blockwise(grad: Tensor) -> Tensor:
     """A short tensor of the same norm. A CPU's running sum over millions of elements is off by 1e-4 or more."""
     if grad.numel() <= _BLOCK:

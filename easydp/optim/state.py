@@ -10,12 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from easydp.errors import UsageError
 from easydp.parallel.buckets import Bucket
 
 State = defaultdict[Tensor, Any]
 
 # The shape cannot tell these counters from per-element state when the parameter is a scalar.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+def check_shapes(saved: dict[Any, Any], params: dict[Any, Tensor]) -> None:
+    """For element-wise optimizers. A fused kernel would not notice another model's state, and read past its end."""
+    for index, p in params.items():
+        for key, value in saved.get(index, {}).items():
+            if isinstance(value, Tensor) and key not in _COUNTERS and value.shape != p.shape:
+                raise UsageError(
+                    f"The saved {key} of parameter {index} has shape {tuple(value.shape)}, and the parameter "
+                    f"{tuple(p.shape)}: this is the state of another model, or of its parameters in another order."
+                )
 
 
 def keep_own(state: State, bucket: Bucket) -> None:

@@ -19,6 +19,7 @@ from easydp.parallel.ranks import Ranks
 
 BUCKET_BYTES = 25 * 2**20
 _OWNERS = 8  # a small model is split for at most this many, or its collectives would grow with the ranks
+_WORTH_KEEPING = 4 * 2**20  # bytes; malloc reuses smaller blocks by itself
 _ALIGN = 16  # elements; vectorised kernels need each tensor to start on such a boundary
 
 
@@ -27,6 +28,7 @@ class Bucket:
 
     cuts = False  # a target is a part of its parameter
     travels = False  # its update needs `fetch` and `put_back`, which are collectives
+    keeps_memory = False  # between steps
     copies = 1  # where the ranks' shares differ: how many ranks hold each
 
     def __init__(self, ranks: Ranks, params: Sequence[Tensor], slices: int = 1) -> None:
@@ -41,6 +43,8 @@ class Bucket:
         self.positions = list(range(len(params)))
         self.targets = list(params)
 
+        self._spare: Tensor | None = None
+        self._spare_users: dict[int, int] = {}
         gaps = [end - start - p.numel() for p, (start, end) in zip(params, pairwise(self.starts), strict=True)]
         self._padding = [(i + 1, params[i].new_zeros(gap)) for i, gap in enumerate(gaps) if gap][::-1]
         self._permuted = [(i, like.dim_order()) for i, like in enumerate(layouts) if not like.is_contiguous()]
@@ -52,7 +56,13 @@ class Bucket:
             parts[i] = parts[i].permute(order)
         for i, padding in self._padding if self._pads(brief) else ():
             parts.insert(i, padding)
-        return _torch.flatten(parts)
+        return self._pack_into_spare(parts) if self.keeps_memory else _torch.flatten(parts)
+
+    def _pack_into_spare(self, parts: list[Tensor]) -> Tensor:
+        if self._spare is None or _torch.storage_users([self._spare]) != self._spare_users:  # an old .grad is held
+            self._spare = parts[0].new_empty(self.starts[-1])
+            self._spare_users = _torch.storage_users([self._spare])
+        return torch.cat([part.reshape(-1) for part in parts], out=self._spare).detach()
 
     def _pads(self, brief: bool) -> bool:
         """A parameter that is alone is then sent from its own gradient's memory."""
@@ -193,6 +203,14 @@ class OwnedBucket(_ShardedBucket):
 
 
 Layout = Callable[[Ranks, Sequence[Tensor]], list[Bucket]]
+
+
+def averaged(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
+    """For gradients that stay in `.grad`. CUDA's allocator keeps freed memory; a CPU would fault it in each step."""
+    made = replicated(ranks, params)
+    for bucket in made:
+        bucket.keeps_memory = params[0].is_cpu and len(bucket.params) > 1 and bucket.nbytes >= _WORTH_KEEPING
+    return made
 
 
 def replicated(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:

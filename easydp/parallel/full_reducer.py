@@ -21,13 +21,15 @@ from easydp.parallel import collectives, graph
 from easydp.parallel.buckets import Bucket
 from easydp.parallel.claims import Claim
 from easydp.parallel.full import FullShard, Unit
+from easydp.parallel.options import Options
 from easydp.parallel.ranks import Ranks
-from easydp.parallel.reducer import Reducer, _Pass
+from easydp.parallel.reducer import Reducer
+from easydp.parallel.reduction import Reduction
 from easydp.parallel.rows import OwnedRowBucket, RowBucket
 
 
 class FullReducer(Reducer):
-    def __init__(self, ranks: Ranks, full: FullShard, reduce_dtype: torch.dtype | None) -> None:
+    def __init__(self, ranks: Ranks, full: FullShard, options: Options) -> None:
         self.full = full
         self._sharded = [p for unit in full.units for p in unit.params if graph.can_train(p)]
         self._used: set[Tensor] = set()  # sharded parameters whose `.grad` holds something of this rank's
@@ -37,7 +39,7 @@ class FullReducer(Reducer):
         self._last: dict[Tensor, Unit] = {}  # the last gradient that FSDP2 sets, of units that may be updated at once
         self._recording = True
         self._ended = [full.lockstep.define(f"at the end of {phase}") for phase in ("forward", "backward")]
-        super().__init__(ranks, full.module, reduce_dtype)
+        super().__init__(ranks, full.module, options)
 
         weak = weakref.ref(self)
         for unit in full.units:
@@ -58,6 +60,9 @@ class FullReducer(Reducer):
     def known(self) -> set[Tensor]:
         return super().known().union(self._sharded)
 
+    def unknown(self) -> list[Tensor]:
+        return [p for p in super().unknown() if not isinstance(p, DTensor) and p not in self.full.replaced]
+
     def stays_in_grad(self, param: Tensor, needs_sparse: bool) -> bool:
         if needs_sparse and isinstance(param, DTensor):
             raise UsageError('SparseAdam needs sparse gradients, and under shard="full" they are dense: use Adam.')
@@ -74,7 +79,7 @@ class FullReducer(Reducer):
         self._rows = {bucket: entry for bucket, entry in self._rows.items() if changed.isdisjoint(bucket.params)}
         super().claim(params, claim)
 
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _torch.inside_backward():  # the whole model is being recomputed
             return function(*args, **kwargs)
         self._before_forward()
@@ -88,7 +93,7 @@ class FullReducer(Reducer):
         self._after_forward(output)
         return output
 
-    def run_method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Any other method may need no weights, and then costs no collective, so one rank can call it alone."""
         was_awake, calls = self.full.awake, sum(self._calls.values())
         output = method(*args, **kwargs)
@@ -105,14 +110,10 @@ class FullReducer(Reducer):
     def before_step(self, had_pass: bool) -> None:
         self.full.shell.reshard()  # or the next pass would use the weights gathered before this update
 
-    def _own_parameters(self) -> Iterable[Tensor]:
-        self.full.shell.reshard()
-        return [p for p in self.module.parameters() if not isinstance(p, DTensor)]
-
     @torch.compiler.disable
     def _before_forward(self) -> None:
-        if self._pass is not None:  # an error ended the last backward pass early
-            self._pass = None
+        if self._reduction is not None:  # an error ended the last backward pass early
+            self._reduction = None
             _torch.fsdp_recover(self.full.shell)
             for whole in (whole for unit in self.full.units for whole in unit.whole):
                 whole.grad = None
@@ -136,7 +137,7 @@ class FullReducer(Reducer):
     def on_output(self) -> None:
         self._enter()
 
-    def _begin(self) -> _Pass:
+    def _begin(self) -> Reduction:
         self.line.fully_sharded.add(self)
         self._used = {p for p in self._used if p.grad is not None}
         self._unreduced.clear()
@@ -167,7 +168,7 @@ class FullReducer(Reducer):
                 self._rows[bucket] = unit, claim
 
     def on_whole_gradient(self, param: Tensor, whole: Tensor) -> None:
-        if self._pass is None or _torch.backward_id() != self._task:
+        if self._reduction is None or _torch.backward_id() != self._task:
             self._enter()
         assert whole.grad is not None
         if self.muted:
@@ -208,7 +209,7 @@ class FullReducer(Reducer):
     @torch.no_grad()
     def finish(self) -> None:
         if not self.syncing:
-            self._pass, self.unsynced = None, True
+            self._reduction, self.unsynced = None, True
             return
         super().finish()
         flags = [p in self._used or not p.requires_grad for p in self._sharded]

@@ -88,6 +88,8 @@ class Plan:
 
 
 def _layout(claim: Claim | None) -> buckets.Layout:
-    if claim is None or not claim.sharded:
+    if claim is None:
+        return buckets.averaged
+    if not claim.sharded:
         return buckets.replicated
     return buckets.cut if claim.elementwise else buckets.owned

@@ -13,17 +13,17 @@ from easydp.parallel import collectives, rows
 from easydp.parallel.ranks import Ranks
 
 
-def check_same_model(ranks: Ranks, module: nn.Module, settings: str = "") -> None:
+def check_same(ranks: Ranks, tensors: list[tuple[str, Tensor]], settings: str = "") -> None:
     """Different models would otherwise hang, or crash inside a collective."""
     if ranks.world_size == 1:
         return
-    own = [settings, *(_describe(name, tensor) for name, tensor in _named_tensors(module))]
+    own = [settings, *(_describe(name, tensor) for name, tensor in tensors)]
     pairs = zip_longest(collectives.value_of(ranks, 0, own), own, fillvalue="nothing more")
     difference = next(((first, mine) for first, mine in pairs if first != mine), None)
     if (rank := collectives.first_rank(ranks, difference is not None)) is not None:
         expected, found = collectives.value_of(ranks, rank, difference or ("", ""))
         raise UsageError(f"The ranks' models differ: rank 0 has {expected}, rank {rank} has {found}.")
-    if lazy := [name for name, tensor in _named_tensors(module) if is_lazy(tensor)]:
+    if lazy := [name for name, tensor in tensors if is_lazy(tensor)]:
         raise UsageError(f"{lazy[0]} is lazy and has no shape yet: run one batch through the model before wrapping it.")
 
 
@@ -46,7 +46,7 @@ def place_tensors(ranks: Ranks, tensors: list[Tensor]) -> None:
 def prepare_meta(ranks: Ranks, module: nn.Module) -> list[str]:
     """The names that rank 0 has on `meta`, and that must be loaded. It first fills the buffers that no file holds."""
     unfilled = _fill_unsaved_buffers(module, ranks.device) if ranks.rank == 0 else []
-    on_meta = [name for name, tensor in _named_tensors(module) if tensor.is_meta]
+    on_meta = [name for name, tensor in named_tensors(module) if tensor.is_meta]
     unfilled, on_meta = collectives.value_of(ranks, 0, (unfilled, on_meta))
     if unfilled:
         raise UsageError(
@@ -58,7 +58,7 @@ def prepare_meta(ranks: Ranks, module: nn.Module) -> list[str]:
 
 def check_loaded(ranks: Ranks, module: nn.Module, names: list[str]) -> None:
     """Memory for `meta` starts as NaN, so this holds however the weights were loaded."""
-    tensors = dict(_named_tensors(module))
+    tensors = dict(named_tensors(module))
     empty = [name for name in names if name in tensors and rows.local(tensors[name]).isnan().any()]
     if empty:
         more = f" and {len(empty) - 1} more" * (len(empty) > 1)
@@ -68,7 +68,7 @@ def check_loaded(ranks: Ranks, module: nn.Module, names: list[str]) -> None:
         )
 
 
-def _named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+def named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(), *module.named_buffers()]
 
 

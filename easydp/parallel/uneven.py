@@ -1,6 +1,5 @@
 """Lets ranks with fewer batches keep the others company."""
 
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -10,20 +9,18 @@ import torch
 from easydp.nested import to_device
 from easydp.parallel import collectives
 from easydp.parallel.ranks import Ranks
-from easydp.parallel.reducer import Reducer
+from easydp.parallel.reducer import alive
 
 T = TypeVar("T")
 
 _NONE: Any = object()
 
-reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
-"""Of every wrapped model: a batch that is not real must count for none of them."""
-
 
 @contextmanager
 def filler() -> Iterator[None]:
+    """For every wrapped model: a batch that is not real must count for none of them."""
     with ExitStack() as unmute:
-        for reducer in list(reducers):
+        for reducer in list(alive):
             if not reducer.muted:
                 unmute.callback(reducer.mute())
         yield
@@ -56,5 +53,5 @@ def until_all_end(ranks: Ranks, batches: Iterable[T]) -> Iterator[T]:
 
 
 def _take_buffers_from(rank: int) -> None:
-    for reducer in reducers:
+    for reducer in alive:
         reducer.buffer_source = rank

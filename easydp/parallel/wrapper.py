@@ -12,24 +12,23 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from easydp import _torch
-from easydp.errors import UsageError, suggest
+from easydp.errors import UsageError
 from easydp.nested import to_device
 from easydp.optim.combined import Combined
 from easydp.optim.hooked import HookedOptimizer
 from easydp.parallel import additions, collectives, rows, start, uneven, units
 from easydp.parallel.full import FullShard
 from easydp.parallel.full_reducer import FullReducer
+from easydp.parallel.options import Options
 from easydp.parallel.ranks import Ranks, join
-from easydp.parallel.reducer import Reducer
+from easydp.parallel.reducer import Reducer, alive
 from easydp.parallel.weight_files import open_weights
 
 T = TypeVar("T")
-
-_SHARD_MODES = ("none", "optimizer", "full")
-_REDUCE_DTYPES = (None, torch.float32, torch.bfloat16)
 
 
 class EasyDataParallel(nn.Module):
@@ -43,6 +42,7 @@ class EasyDataParallel(nn.Module):
         reduce_dtype: `torch.bfloat16` halves the bytes of gradient that are sent.
         shard_size: under "full", how many ranks share one copy of the weights, or "node". By default all do.
         blocks: under "full", the modules, or classes of module, to gather one at a time. By default the repeated ones.
+        broadcast_buffers: whether each backward pass ends by giving all ranks rank 0's buffers.
     """
 
     def __init__(
@@ -54,36 +54,31 @@ class EasyDataParallel(nn.Module):
         reduce_dtype: torch.dtype | None = None,
         shard_size: int | str | None = None,
         blocks: units.Blocks | None = None,
+        broadcast_buffers: bool = True,
     ) -> None:
         super().__init__()
-        _check_arguments(module, shard, reduce_dtype, shard_size, blocks)
-        self._set_up(join(gpus), module, shard, reduce_dtype, shard_size, blocks)
+        options = Options(shard, reduce_dtype, shard_size, broadcast_buffers)
+        options.check(blocks)
+        ranks = join(gpus)
+        _make_wrappable(module, ranks)
+        self._set_up(ranks, module, options, blocks)
 
-    def _set_up(
-        self,
-        ranks: Ranks,
-        module: nn.Module,
-        shard: str,
-        reduce_dtype: torch.dtype | None,
-        shard_size: int | str | None,
-        blocks: units.Blocks | None,
-    ) -> None:
-        start.check_same_model(ranks, module, f"{shard=}, {reduce_dtype=}, {shard_size=}")
-        size = units.resolve_shard_size(ranks, shard_size)
+    def _set_up(self, ranks: Ranks, module: nn.Module, options: Options, blocks: units.Blocks | None) -> None:
+        start.check_same(ranks, start.named_tensors(module), str(options))
+        size = units.resolve_shard_size(ranks, options.shard_size)
         unloaded = start.prepare_meta(ranks, module)
-        if shard == "full" and size > 1:
-            reducer: Reducer = FullReducer(ranks, FullShard(ranks, module, blocks, size, reduce_dtype), reduce_dtype)
+        if options.shard == "full" and size > 1:
+            full = FullShard(ranks, module, blocks, size, options.reduce_dtype)
+            self._attach(FullReducer(ranks, full, options), unloaded)
         else:
             start.place(ranks, module.modules())
-            reducer = Reducer(ranks, module.to(ranks.device), reduce_dtype)
-        self._attach(reducer, shard, size, unloaded)
+            self._attach(Reducer(ranks, module.to(ranks.device), options), unloaded)
 
-    def _attach(self, reducer: Reducer, shard: str, shard_size: int, unloaded: list[str]) -> None:
-        self.ranks, self.shard, self.training = reducer.ranks, shard, reducer.module.training
-        self._reducer, self._shard_size, self._unloaded = reducer, shard_size, unloaded
+    def _attach(self, reducer: Reducer, unloaded: list[str]) -> None:
+        self.ranks, self.shard, self.training = reducer.ranks, reducer.options.shard, reducer.module.training
+        self._reducer, self._unloaded = reducer, unloaded
         self.module = reducer.module
         self.register_load_state_dict_pre_hook(_add_prefix)
-        uneven.reducers.add(reducer)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -215,17 +210,16 @@ class EasyDataParallel(nn.Module):
         """The copy trains by itself, and has no optimizer. Under "full" every rank must make it."""
         twin = memo[id(self)] = object.__new__(type(self))
         nn.Module.__init__(twin)
-        reduce_dtype = self._reducer.reduce_dtype
+        options = self._reducer.options
         if (full := self._full) and self._reducer.close.alive:
             module = full.skeleton(memo)
             blocks = [module.get_submodule(name) for name in full.blocks]
-            twin._set_up(self.ranks, module, self.shard, reduce_dtype, self._shard_size, blocks)
+            twin._set_up(self.ranks, module, options, blocks)
             for theirs, ours in zip(module.parameters(), self.module.parameters(), strict=True):
                 rows.local(theirs).detach().copy_(rows.local(ours).detach())
                 memo[id(ours)] = theirs
         else:
-            reducer = Reducer(self.ranks, copy.deepcopy(self.module, memo), reduce_dtype)
-            twin._attach(reducer, self.shard, self._shard_size, self._unloaded)
+            twin._attach(Reducer(self.ranks, copy.deepcopy(self.module, memo), options), self._unloaded)
         vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in vars(twin)}, memo))
         return twin
 
@@ -239,24 +233,21 @@ class EasyDataParallel(nn.Module):
         return copy.copy, (self.module,)
 
 
-def _check_arguments(module: object, shard: str, reduce_dtype: object, shard_size: object, blocks: object) -> None:
+def _make_wrappable(module: object, ranks: Ranks) -> None:
+    """An earlier wrapper of the same model, as from a notebook's cell that is run again, would take its gradients."""
     if not isinstance(module, nn.Module):
         raise UsageError(f"EasyDataParallel wraps an nn.Module, not {type(module).__name__}.")
     if any(isinstance(inner, EasyDataParallel) for inner in module.modules()):
         raise UsageError("The model, or a part of it, is wrapped already: wrap it once, or call unwrap() first.")
-    if shard not in _SHARD_MODES:
-        raise UsageError(f"shard={shard!r} is not one of {_SHARD_MODES}.{suggest(str(shard), _SHARD_MODES)}")
-    if reduce_dtype not in _REDUCE_DTYPES:
-        raise UsageError(f"reduce_dtype={reduce_dtype!r} is not one of {_REDUCE_DTYPES}. A sum overflows float16.")
-    if shard != "full" and (shard_size is not None or blocks is not None):
+    for earlier in [reducer for reducer in alive if reducer.module is module]:
+        earlier.unwrap(ranks.device)
+    if any(isinstance(p, DTensor) for p in module.parameters()):
         raise UsageError(
-            f'shard_size and blocks say how to split the weights, which needs shard="full", not {shard!r}.'
+            'The model is sharded already. If a wrapper with shard="full" did that, call its unwrap() first.'
         )
-    if blocks is not None and (isinstance(blocks, str) or not isinstance(blocks, Iterable)):
-        raise UsageError("blocks= takes a list of modules, or of their classes.")
 
 
-def _with_inputs_on(device: torch.device, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_inputs_on(device: torch.device, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = to_device((args, kwargs), device)
     return method(*args, **kwargs)
 

@@ -11,7 +11,7 @@ from easydp import Callback, metrics
 from easydp.fast import kernels
 from fast_parity import MAIN_FAMILIES, assert_same_as_stock, fast_copy, random_rows, stock_model
 from in_process import assert_same_run, build, fit
-from wrapper_parity import OPTIMIZERS, matches_plain
+from wrapper_parity import OPTIMIZERS, SHARDS, matches_plain
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -62,7 +62,7 @@ def _matches_plain_without_tf32(*settings):
 
 @pytest.mark.parametrize("clip", [None, 0.5])
 @pytest.mark.parametrize("in_backward", [False, True])
-@pytest.mark.parametrize("shard", ["none", "optimizer"])
+@pytest.mark.parametrize("shard", SHARDS)
 @pytest.mark.parametrize("world_size", [gpus(1), gpus(2), gpus(3)])
 def test_training_equals_plain_pytorch(ranks, world_size, shard, in_backward, clip):
     for seed, name in enumerate(OPTIMIZERS):
