@@ -44,6 +44,12 @@ def storage_users(tensors: Iterable[Tensor]) -> dict[int, int]:
     return {storage._cdata: torch._C._storage_Use_Count(storage._cdata) for storage in storages}
 
 
+def with_own_storage(view: Tensor) -> Tensor:
+    """The same memory, as a storage that holds nothing else. `view` must be dense."""
+    start = view.storage_offset() * view.element_size()
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())
+
+
 def version(tensor: Tensor) -> int:
     """Rises with each change in place."""
     return tensor._version

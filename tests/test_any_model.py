@@ -73,8 +73,6 @@ class Checkpointed(Case):
 
 
 class WholeModelReentrant(Case):
-    modes = BUCKETED
-
     @staticmethod
     def train_on(model, x, rank, step, weight):
         (checkpoint(model, x.requires_grad_(), use_reentrant=True).square().mean() * weight).backward()
@@ -200,6 +198,15 @@ class MixedDtypes(Case):
         return self.last(x.double())
 
     modes = (PLAIN, *MODES)
+
+
+class ParentAndChildWeights(Case):
+    """FSDP2 sets a block's gradients in another order than `parameters()` lists them in."""
+
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            block[0] = nn.utils.parametrizations.weight_norm(block[0])
 
 
 class Recurrent(Case):

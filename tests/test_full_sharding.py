@@ -126,6 +126,9 @@ def _misuse():
         model.prepare_optimizer(optim.SparseAdam(model.parameters()))
     with pytest.raises(UsageError, match="neither a module of this model"):
         pair("full", blocks=[nn.Conv2d])
+    model.last.weight.data = model.last.weight.data * 0.5
+    with pytest.raises(UsageError, match=r"\.data was assigned to"):
+        model(data(0, 0))
     with pytest.raises(UsageError, match="reading the whole weights"):
         model.state_dict() if join().rank == 0 else model(data(0, 0))
 

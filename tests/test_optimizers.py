@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import warnings
+from collections import defaultdict
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -227,6 +228,167 @@ def test_zero_grad_drops_the_shares(ranks, shard):
     ranks.run(2, _discarded, shard)
 
 
+class TwoHeads(Case):
+    def middle(self, x, rank, step):
+        return self.blocks[step % 2](x)
+
+
+def _habits(shard, in_backward):
+    """Zeros that stay, a state that is reset, and an optimizer that is replaced."""
+    plain, model = pair(shard, TwoHeads)
+    oracle, optimizer = (
+        sgd(plain.parameters()),
+        model.prepare_optimizer(sgd(model.parameters()), in_backward=in_backward),
+    )
+    for step in range(8):
+        if step == 6:
+            oracle, old = sgd(plain.parameters()), optimizer
+            optimizer = model.prepare_optimizer(sgd(model.parameters()), in_backward=in_backward)
+        for net, each in ((plain, oracle), (model, optimizer)):
+            Case.train_on(net, data(step, 0), 0, step, 1)
+            each.step()
+            each.zero_grad(set_to_none=step > 2)
+            if step == 4:
+                each.state = defaultdict(dict)
+    assert_same_weights(model, plain)
+    if shard != "none" or in_backward:
+        with pytest.raises(RuntimeError, match="Another optimizer was prepared"):
+            old.step()
+        del optimizer.param_groups[0]["params"][0]
+        with pytest.raises(RuntimeError, match="param_groups were edited"):
+            optimizer.step()
+
+
+@pytest.mark.parametrize(("shard", "in_backward"), MODES)
+def test_habits_of_plain_loops(ranks, shard, in_backward):
+    ranks.run(2, _habits, shard, in_backward)
+
+
+def _taking_turns(shard):
+    """As a GAN in one module does: each optimizer steps after a pass that gives only its own parameters gradients."""
+    plain, model = pair(shard, TwoHeads)
+    for net in (plain, model):
+        for frozen in (net.first, net.last):
+            frozen.requires_grad_(False)
+        optimizers = [sgd(block.parameters()) for block in net.blocks[:2]]
+        if net is model:
+            optimizers = [model.prepare_optimizer(each, in_backward=True) for each in optimizers]
+        for step in range(4):
+            Case.train_on(net, data(step, 0), 0, step, 1)
+            optimizers[step % 2].step()
+            optimizers[step % 2].zero_grad()
+    assert_same_weights(model, plain)
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_two_optimizers_take_turns(ranks, shard):
+    ranks.run(2, _taking_turns, shard)
+
+
+def _after_a_failed_backward(shard):
+    def fail(_):
+        raise MemoryError
+
+    with mock.patch.object(buckets, "BUCKET_BYTES", 300):
+        _, model = pair(shard)
+        optimizer = model.prepare_optimizer(sgd(model.parameters()), in_backward=True)
+        x = data(0, 0).requires_grad_()
+        with x.register_hook(fail), pytest.raises(MemoryError):
+            model(x).sum().backward()
+        with pytest.warns(UserWarning, match="They stay updated"):
+            optimizer.zero_grad()
+        plain = Case()
+        plain.load_state_dict(model.state_dict())
+        oracle = sgd(plain.parameters())
+        oracle.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        train(model, optimizer)
+    train(plain, oracle, everyones=True)
+    assert_same_weights(model, plain)
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_training_goes_on_from_a_partly_applied_step(ranks, shard):
+    ranks.run(2, _after_a_failed_backward, shard, timeout=30)
+
+
+class Homemade(optim.Optimizer):
+    """With a setting, a method and a state dict of its own."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+        self.gain = 1.0
+
+    def double(self):
+        self.gain *= 2
+
+    def scale(self):
+        return self.gain
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        scale = self.scale()
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                self.state[p]["sum"] = self.state[p].get("sum", 0) + p.grad
+                p -= group["lr"] * scale * self.state[p]["sum"]
+
+    def state_dict(self):
+        return {**super().state_dict(), "gain": self.gain}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.gain = state_dict["gain"]
+
+
+def _homemade(shard, in_backward):
+    plain, model = pair(shard)
+    prepared = model.prepare_optimizer(Homemade(model.parameters()), in_backward=in_backward)
+    for net, each in ((plain, Homemade(plain.parameters())), (model, prepared)):
+        each.gain = 0.5
+        train(net, each, everyones=net is plain)
+        saved = copy.deepcopy(each.state_dict())
+        each.gain = 7.0
+        train(net, each, [2], everyones=net is plain)
+        each.load_state_dict(saved)
+        assert each.gain == 0.5
+        if shard == "none":
+            each.double()
+        train(net, each, everyones=net is plain)
+    assert_same_weights(model, plain)
+    if shard != "none":
+        with pytest.raises(AttributeError, match="only this rank's share"):
+            prepared.double()
+
+
+@pytest.mark.parametrize(("shard", "in_backward"), MODES)
+def test_an_optimizer_from_outside_torch(ranks, shard, in_backward):
+    ranks.run(2, _homemade, shard, in_backward)
+
+
+class Normalising(Homemade):
+    def scale(self):
+        return 1 / nn.utils.get_total_norm([p.grad for group in self.param_groups for p in group["params"]])
+
+
+class Wrapping(optim.Optimizer):
+    def __init__(self, params):
+        self.base = sgd(params)
+        super().__init__(self.base.param_groups, self.base.defaults)
+
+    def step(self, closure=None):
+        self.base.step()
+
+
+@pytest.mark.parametrize(("kind", "told"), [(Normalising, "the others' gradients"), (Wrapping, "another optimizer")])
+def test_one_that_looks_across_parameters_works_only_in_the_default_mode(kind, told):
+    plain, model = pair("none")
+    with pytest.raises(UsageError, match=told):
+        model.prepare_optimizer(kind(model.parameters()), in_backward=True)
+    train(model, model.prepare_optimizer(kind(model.parameters())))
+    train(plain, kind(plain.parameters()))
+    assert_same_weights(model, plain)
+
+
 class Counting(optim.Optimizer):
     def __init__(self, params):
         super().__init__(params, {})
@@ -267,6 +429,15 @@ def _errors(shard):
 @pytest.mark.parametrize("shard", SHARDS)
 def test_what_stepping_in_backward_cannot_do_is_an_error_that_says_what_to_do(ranks, shard):
     ranks.run(2, _errors, shard, timeout=30)
+
+
+def _dropped_after_errors():
+    for _ in range(30):
+        _errors("optimizer")
+
+
+def test_a_model_dropped_with_sends_in_flight_stalls_nothing(ranks):
+    ranks.run(2, _dropped_after_errors, timeout=30)
 
 
 def test_an_optimizer_that_counts_across_parameters_is_refused():

@@ -19,7 +19,7 @@ from easydp import EasyDataParallel
 from easydp.errors import UsageError
 from easydp.parallel import buckets, wrapper
 from easydp.parallel.ranks import join
-from test_any_model import Case, data, sgd
+from test_any_model import Case, TiedAcrossBlocks, data, sgd
 from wrapper_parity import MODES, SHARDS, assert_same_weights
 
 
@@ -65,6 +65,30 @@ def test_config_generate_and_save_pretrained_reach_the_model(ranks, shard, tmp_p
     ranks.run(2, _transformers_model, shard, tmp_path)
 
 
+def _saved_by_safetensors(shard, path):
+    from safetensors.torch import load_model, save_model
+
+    _, model = pair(shard, TiedAcrossBlocks)
+    train(model, model.prepare_optimizer(sgd(model.parameters())))
+    save_model(model, path := f"{path}{join().rank}")
+    load_model(loaded := TiedAcrossBlocks(), path)
+    assert_same_weights(loaded, model, atol=0)
+    assert all(value.untyped_storage().nbytes() == value.nbytes for value in model.state_dict().values())
+
+
+def test_a_state_dict_holds_no_views_of_buckets(ranks, tmp_path):
+    ranks.run(2, _saved_by_safetensors, "optimizer", tmp_path / "weights")
+
+
+def _max_norm():
+    with pytest.warns(UserWarning, match="max_norm"):
+        EasyDataParallel(nn.Embedding(3, 3, max_norm=1))
+
+
+def test_an_embedding_that_edits_its_own_weights_is_warned_of(ranks):
+    ranks.run(2, _max_norm)
+
+
 def _inside_a_parent(shard):
     plain, model = pair(shard)
     parent = nn.ModuleDict({"student": model, "teacher": nn.Linear(1, 1)})
@@ -84,6 +108,7 @@ def test_attributes_are_set_where_they_are_read():
     model.p, model.note = 0.25, "mine"
     assert (model.module.p, model.p, model.note) == (0.25, 0.25, "mine")
     assert not hasattr(model.module, "note")
+    assert EasyDataParallel(nn.Sequential(model.module))[0].p == 0.25
     with pytest.raises(AttributeError, match="nothing"):
         model.nothing  # noqa: B018
 
@@ -213,8 +238,6 @@ def _removing_hooks(shard):
     original, oracle = (optim.Adam(net.parameters(), eps=1e-4) for net in (model, plain))
     optimizer = model.prepare_optimizer(original, in_backward=True)
     train(model, optimizer)
-    with pytest.raises(UsageError, match="remove_hooks"):
-        model.prepare_optimizer(sgd(model.parameters()), in_backward=True)
     assert optimizer.remove_hooks() is original
     train(model, original)
     train(model, model.prepare_optimizer(original, in_backward=True))

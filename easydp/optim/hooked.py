@@ -8,6 +8,7 @@ in_backward alone             update by each share, and drop it  norm, gather
 Sparse gradients always take the first way.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ from easydp.optim.norm import not_finite, total_norm
 from easydp.optim.shares import ShareUpdates
 from easydp.parallel import additions, rows
 from easydp.parallel.reducer import Reducer
+
+_SCALERS = ("found_inf", "grad_scale")  # attributes that a GradScaler sets while it steps
 
 
 class HookedOptimizer(Optimizer):
@@ -50,7 +53,10 @@ class HookedOptimizer(Optimizer):
 
         self._engines = [Engine(part) for part in parts_of(optimizer)]
         self._hooked = sharded or in_backward
+        for engine in self._engines if self._hooked else ():
+            engine.check_divisible(reducer.ranks.device)
         self._loose: dict[Tensor, None] = {}  # parameters whose gradient is in `.grad`
+        self._sizes: list[int] = []  # of the groups, as they were taken on
         self._one = torch.ones((), device=reducer.ranks.device)
         self._passes = reducer.passes
         self._removed = self._ready = False
@@ -59,7 +65,7 @@ class HookedOptimizer(Optimizer):
         super().__init__(optimizer.param_groups, optimizer.defaults)
         vars(self).update({name: table.copy() for name, table in _torch.hook_tables(optimizer).items()})
         # Shared, so that a scheduler made for either optimizer drives both.
-        self.state, optimizer.param_groups = optimizer.state, self.param_groups
+        self.state, self.param_groups = optimizer.state, optimizer.param_groups
         for values in self.state.values():
             values.update({key: rows.gathered(v, "cpu") for key, v in values.items() if isinstance(v, Tensor)})
         self._updates = ShareUpdates(reducer, self.param_groups, self.state, sharded, self.updates_at_once)
@@ -92,7 +98,8 @@ class HookedOptimizer(Optimizer):
         # What the shares, and what `.grad`, must be divided by.
         share_scale = self._scaler.scale(self._updates.ranks_summed) if self._scaler else self._updates.ranks_summed
         grad_scale = self._grad_scale()
-        grads = [grad for p in self._loose if (grad := p.grad) is not None]
+        loose = self._loose if self._hooked else (p for group in self.param_groups for p in group["params"])
+        grads = [grad for p in loose if (grad := p.grad) is not None]
         norm = total_norm(grads) if grads else torch.zeros_like(self._one)
         if grad_scale is not None:
             norm = norm / grad_scale
@@ -111,7 +118,7 @@ class HookedOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._updates.discard()
+        self._updates.discard(set_to_none)
         self._reducer.unsynced = False
         super().zero_grad(set_to_none)
 
@@ -122,7 +129,7 @@ class HookedOptimizer(Optimizer):
         """
         if not self._removed:
             state = self.state_dict()
-            self._reducer.claim(self._updates.group_of, None)
+            self._updates.retire()
             for refusal in self._refusals:
                 refusal.remove()
             self._original.load_state_dict(state)
@@ -135,13 +142,14 @@ class HookedOptimizer(Optimizer):
         """The plain optimizer's, with whole tensors. When sharded, every rank must call it."""
         if self._removed:
             return self._original.state_dict()
+        saver: Any = self._original if self._overridden("state_dict") else self
         own = self.state
         if self._sharded:
-            self.state = whole_state.collect(own, self._reducer.ordered(self._updates.with_own_state))
+            vars(saver)["state"] = whole_state.collect(own, self._reducer.ordered(self._updates.with_own_state))
         try:
-            return super().state_dict()
+            return super().state_dict() if saver is self else saver.state_dict()
         finally:
-            self.state = own
+            vars(saver)["state"] = own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         groups, state = self.param_groups, self.state
@@ -156,16 +164,50 @@ class HookedOptimizer(Optimizer):
             waiting.update({params[key]: dict(value) for key, value in loaded["state"].items() if key in sharded})
             return {**loaded, "state": {key: v for key, v in loaded["state"].items() if key not in sharded}}
 
-        with self.register_load_state_dict_pre_hook(keep_off_the_device):
-            super().load_state_dict(state_dict)
-        # The original optimizer, and any scheduler of it, holds these very objects.
-        for group, loaded in zip(groups, self.param_groups, strict=True):
+        loader = self._original if self._overridden("load_state_dict") else self
+        if loader is self:
+            with self.register_load_state_dict_pre_hook(keep_off_the_device):
+                super().load_state_dict(state_dict)
+        else:
+            loader.load_state_dict(state_dict)
+        loaded_groups, loaded_state = loader.param_groups, loader.state
+        vars(loader).update(param_groups=groups, state=state)
+        for group, loaded in zip(groups, loaded_groups, strict=True):
             group.update(loaded)
-        state.clear()
-        state.update({**self.state, **waiting})
-        self.param_groups, self.state = groups, state
-        self._updates.with_own_state.clear()
-        self._fit_state()
+        self.state = {**loaded_state, **waiting}  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        """What the original optimizer has of its own, such as a schedule-free one's `train()`."""
+        if name.startswith("_") or name in _SCALERS:
+            raise AttributeError(name)
+        found = getattr(self._original, name)
+        if self._sharded and inspect.ismethod(found):
+            raise AttributeError(
+                f"{type(self._original).__name__}.{name} would see only this rank's share of the state: "
+                'use shard="none", or call remove_hooks() first.'
+            )
+        return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not vars(self).get("_ready"):
+            super().__setattr__(name, value)
+        elif name == "state":  # the original optimizer and the updates hold this very dict
+            value = dict(value)
+            self.state.clear()
+            self.state.update(value)
+            self._updates.with_own_state.clear()
+            self._fit_state()
+        elif name == "param_groups":
+            self.param_groups[:] = value
+        elif (
+            name.startswith("_") or name in vars(self) or hasattr(type(self), name) or name not in vars(self._original)
+        ):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._original, name, value)
+
+    def _overridden(self, method: str) -> bool:
+        return getattr(type(self._original), method) is not getattr(Optimizer, method)
 
     def _engine_of(self, group: Group) -> Engine:
         return self._engines[group["part"] if len(self._engines) > 1 else 0]
@@ -173,6 +215,7 @@ class HookedOptimizer(Optimizer):
     def _take_on(self, index: int) -> None:
         """Claim the gradients of a group's parameters, as far as that is wanted and possible."""
         params, engine = self.param_groups[index]["params"], self._engine_of(self.param_groups[index])
+        self._sizes.append(len(params))
         known = self._reducer.known() if self._hooked else set()
         if claimed := [p for p in params if p in known and not self._reducer.stays_in_grad(p, engine.needs_sparse)]:
             self._updates.claim(claimed, index, engine)
@@ -181,6 +224,16 @@ class HookedOptimizer(Optimizer):
     def _check_step(self) -> None:
         if self._removed or (self._hooked and not self._reducer.close.alive):
             raise RuntimeError("This optimizer's hooks were removed: step the one that remove_hooks() returns.")
+        if self._updates.retired:
+            raise RuntimeError(
+                "Another optimizer was prepared for some of this one's parameters, and takes their gradients: step "
+                "that one. With sharding or in_backward, a parameter has only one."
+            )
+        if self._hooked and self._sizes != [len(group["params"]) for group in self.param_groups]:
+            raise RuntimeError(
+                "The parameters in param_groups were edited after prepare_optimizer: use add_param_group to add some, "
+                "and requires_grad_(False) to stop training some."
+            )
         if self._reducer.unsynced:
             raise RuntimeError("step() came after a backward() under no_sync(): run the last one outside it.")
         if self._hooked and self._scaler is None and hasattr(self, "found_inf"):

@@ -1,5 +1,6 @@
 """Updates the parameters whose gradients an optimizer has claimed, from this rank's shares of them."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -26,11 +27,15 @@ class ShareUpdates:
         self.ranks_summed = torch.full((), float(reducer.ranks.world_size), device=reducer.ranks.device)
         self.group_of: dict[Tensor, int] = {}
         self.with_own_state: set[Bucket] = set()  # those whose state has been cut to this rank's part
+        self.retired = False
         self._engines: dict[int, Engine] = {}  # by group
         self._claims: dict[Engine, Claim] = {}
         self._shares: Shares = {}  # waiting for step()
         self._norms: dict[Bucket, Tensor] = {}  # of the shares that were used at once
         self._settings_used: list[Group] = []  # by those updates
+        self._last_used: dict[Bucket, Sequence[bool]] = {}
+        # After zero_grad(set_to_none=False), plain PyTorch goes on updating whatever has had a gradient.
+        self._zeroed: dict[Bucket, Sequence[bool]] = {}
 
     def claim(self, params: list[Tensor], group: int, engine: Engine) -> None:
         self.group_of.update(dict.fromkeys(params, group))
@@ -40,10 +45,17 @@ class ShareUpdates:
 
     @torch.no_grad()
     def take(self, bucket: Bucket, share: Tensor, used: Sequence[bool]) -> None:
+        earlier = self._shares[bucket][1] if bucket in self._shares else self._zeroed.get(bucket)
+        if not any(used) and (earlier is None or bucket in self._shares or bucket in self._norms):
+            return
+        if earlier and not all(used):
+            used = [now or before for now, before in zip(used, earlier, strict=True)]
+        self._last_used[bucket] = used
         if self._at_once and (bucket in self._norms or bucket in self._shares):
             raise RuntimeError(
                 "A second backward() before step() would update the weights twice, as in_backward is on: "
-                "run all but the last under model.no_sync(). To drop a step's gradients, turn in_backward off."
+                "run all but the last under model.no_sync(). It cannot drop gradients either, so freeze a model that "
+                "a loss only passes through, as a GAN's discriminator."
             )
         if self._at_once and not bucket.travels:
             if not self._norms:
@@ -54,13 +66,22 @@ class ShareUpdates:
                 share.masked_fill_(skip.bool(), 0)
             self._update({bucket: (share, used)}, self.ranks_summed, skip, in_hook=True)
             return
-        if bucket in self._shares:
-            earlier, used_earlier = self._shares[bucket]
-            share, used = share.add_(earlier), [a or b for a, b in zip(used, used_earlier, strict=True)]
-        self._shares[bucket] = share, used
+        self._shares[bucket] = share.add_(self._shares[bucket][0]) if bucket in self._shares else share, used
 
-    def discard(self) -> None:
+    def discard(self, set_to_none: bool) -> None:
         self._shares.clear()
+        self._zeroed = {} if set_to_none else self._zeroed | self._last_used
+        self._last_used = {}
+        if self._norms and self._reducer.interrupted:
+            warnings.warn(
+                "in_backward had updated some weights when backward() failed. They stay updated.", stacklevel=3
+            )
+            self.finish(self.ranks_summed, self.ranks_summed)  # with no share left, it only gathers
+
+    def retire(self) -> None:
+        if not self.retired:
+            self.retired = True
+            self._reducer.claim(self.group_of, None)
 
     def norm(self) -> Tensor | None:
         """Of the step's summed gradient, over all ranks' shares. None if no share came."""

@@ -28,18 +28,17 @@ def adopt_for_optimizer(reducer: Reducer, params: list[Tensor]) -> None:
     """Make sure that an optimizer's parameters get averaged gradients, even those outside the model, as in a loss."""
     adopt(reducer)
     own, others = reducer.known(), set().union(*(other.known() for other in alive if other is not reducer))
-    if any(each.plan.is_claimed(params) for each in alive):
-        raise UsageError(
-            "These parameters' gradients already go to a prepared optimizer: call its remove_hooks() first."
-        )
     if any(isinstance(p, DTensor) and p not in own and graph.can_train(p) for p in params):
         raise UsageError("The optimizer holds sharded parameters of another model: give each model its own optimizer.")
     if outside := [p for p in params if p not in own and p not in others and graph.can_train(p)]:
         start.check_same(reducer.ranks, [("a parameter outside the model", p) for p in outside])
         start.place_tensors(reducer.ranks, outside)
         reducer.adopt(outside)
-    if orphans := [p for p in params if p in reducer.plan.claims]:  # of an optimizer that is gone
-        reducer.claim(orphans, None)
+    for each in list(alive):  # an earlier optimizer would keep the gradients to itself
+        for claim in {each.plan.claims[p] for p in params if p in each.plan.claims}:
+            if consumer := claim.consumer():
+                consumer.retire()
+            each.claim([p for p, held in each.plan.claims.items() if held is claim], None)
 
 
 def _note(*_: object) -> None:

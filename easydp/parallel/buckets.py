@@ -28,6 +28,7 @@ class Bucket:
 
     cuts = False  # a target is a part of its parameter
     travels = False  # its update needs `fetch` and `put_back`, which are collectives
+    flattened = False  # its parameters are views of one tensor
     keeps_memory = False  # between steps
     copies = 1  # where the ranks' shares differ: how many ranks hold each
 
@@ -118,8 +119,8 @@ class _ShardedBucket(Bucket):
         """Moving the weights in is left until now, as a graph that has not run backward would keep the old memory."""
         if [p.data_ptr() for p in self.params] == self._addresses:
             return
-        if not self._addresses:
-            self.weights = self.weights.new_zeros(self.starts[-1])
+        if not self.flattened:
+            self.weights, self.flattened = self.weights.new_zeros(self.starts[-1]), True
         for p, view in zip(self.params, self.unpack(self.weights), strict=True):
             if (p.dtype, p.device, p.shape) != (view.dtype, view.device, view.shape):
                 raise RuntimeError(
@@ -131,9 +132,9 @@ class _ShardedBucket(Bucket):
         self._addresses = [p.data_ptr() for p in self.params]
 
     def separate(self) -> None:
-        for p in self.params if self._addresses else ():
+        for p in self.params if self.flattened else ():
             p.data = p.data.clone()
-        self.weights = self.weights.new_empty(0)
+        self.weights, self.flattened = self.weights.new_empty(0), False
 
 
 class CutBucket(_ShardedBucket):

@@ -13,8 +13,11 @@ class Consumer(Protocol):
     def take(self, bucket: Bucket, share: Tensor, used: Sequence[bool]) -> None:
         """Gets this rank's share of a bucket's summed gradient, and which of its parameters any rank used."""
 
-    def discard(self) -> None:
-        """Drops the shares that it has not applied."""
+    def discard(self, set_to_none: bool) -> None:
+        """Drops the shares that it has not applied, for `zero_grad`."""
+
+    def retire(self) -> None:
+        """Gives up all its claims."""
 
 
 class Claim:
@@ -28,5 +31,8 @@ class Claim:
 
     def deliver(self, bucket: Bucket, share: Tensor, used: Sequence[bool]) -> None:
         if (consumer := self.consumer()) is None:
-            raise RuntimeError("The optimizer that prepare_optimizer returned is gone: keep it, and step that one.")
+            raise RuntimeError(
+                "The optimizer that prepare_optimizer returned is gone, but its hooks are not: keep it and step it, "
+                "prepare another, or call its remove_hooks() before dropping it."
+            )
         consumer.take(bucket, share, used)

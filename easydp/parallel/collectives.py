@@ -35,9 +35,19 @@ class Pending:
         """On CUDA this makes the current stream wait, and returns at once."""
         for work in self.works:
             work.wait()
+        _unfinished.pop(id(self), None)
         for addend in self.addends:
             self.result.add_(addend)
         return self.result
+
+
+_unfinished: dict[int, Pending] = {}
+
+
+def _kept(pending: Pending) -> Pending:
+    """A gloo send or receive that is dropped unfinished, as after an error, stalls all that follow it."""
+    _unfinished[id(pending)] = pending
+    return pending
 
 
 def all_reduce(ranks: Ranks, flat: Tensor) -> Pending:
@@ -56,7 +66,7 @@ def reduce_scatter(ranks: Ranks, flat: Tensor, in_place: bool = False) -> Pendin
     works = [dist.irecv(buffer, peer) for peer, buffer in zip(peers, received, strict=True)]
     works += [dist.isend(slices[peer], peer) for peer in peers]
     share, *addends = (slices[ranks.rank], *received) if in_place else (*received, slices[ranks.rank])
-    return Pending(share, works, flat, addends)
+    return _kept(Pending(share, works, flat, addends))
 
 
 def all_gather(ranks: Ranks, flat: Tensor) -> Pending:
@@ -66,7 +76,7 @@ def all_gather(ranks: Ranks, flat: Tensor) -> Pending:
         return Pending(flat, [_torch.all_gather_single(flat, slices[ranks.rank], async_op=True)])
     works = [dist.irecv(slices[peer], peer) for peer in _peers(ranks)]
     works += [dist.isend(slices[ranks.rank], peer) for peer in _peers(ranks)]
-    return Pending(flat, works)
+    return _kept(Pending(flat, works))
 
 
 def reduce(ranks: Ranks, flat: Tensor, owner: int) -> Pending:

@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from easydp import _torch
+from easydp.errors import UsageError
 from easydp.nested import map_tensors
 from easydp.parallel import rows, start, units
 from easydp.parallel.lockstep import Lockstep
@@ -79,6 +80,7 @@ class FullShard:
         for unit in self.units:
             self._connect(unit)
         self._add_hooks()
+        self._storages = self._present_storages()
         self.close = weakref.finalize(self, _strip, self.shell, self.handles)
         self.close.atexit = False
 
@@ -99,6 +101,18 @@ class FullShard:
             group["params"][:] = [self.replaced.get(p, p) for p in group["params"]]
         for p in [p for p in optimizer.state if isinstance(p, Tensor) and p in self.replaced]:
             optimizer.state[self.replaced[p]] = optimizer.state.pop(p)
+
+    def check_not_reassigned(self) -> None:
+        """Assigning to a sharded parameter's `.data` changes no weight, and says nothing."""
+        before, self._storages = self._storages, self._present_storages()
+        if any(old is not new for old, new in zip(before, self._storages, strict=True)):
+            raise UsageError(
+                'A parameter\'s .data was assigned to, which does nothing under shard="full": change it in place, '
+                "as in p.data.copy_(...)."
+            )
+
+    def _present_storages(self) -> list[torch.UntypedStorage]:
+        return [p.untyped_storage() for unit in self.units for p in unit.params]
 
     def warn_of_old_parameters(self) -> None:
         if len(self.replaced) > sum(len(unit.whole) for unit in self.units):

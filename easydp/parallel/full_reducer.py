@@ -36,7 +36,8 @@ class FullReducer(Reducer):
         self._unreduced: set[Tensor] = set()  # those with a whole gradient that FSDP2 has not taken
         self._rows: dict[RowBucket, tuple[Unit, Claim]] = {}
         self._calls = dict.fromkeys(full.units, 0)  # in forward passes that backward has yet to follow
-        self._last: dict[Tensor, Unit] = {}  # the last gradient that FSDP2 sets, of units that may be updated at once
+        self._awaited: dict[Unit, int] = {}  # gradients yet to be set, of the units that may be updated at once
+        self._delivered: set[RowBucket] = set()
         self._recording = True
         self._ended = [full.lockstep.define(f"at the end of {phase}") for phase in ("forward", "backward")]
         super().__init__(ranks, full.module, options)
@@ -50,7 +51,7 @@ class FullReducer(Reducer):
             for p, whole in zip(unit.params, unit.whole, strict=True):
                 if graph.can_train(p):
                     graph.hook_gradient(whole, partial(_on_whole_gradient, weak, p))
-                    graph.hook_gradient(p, partial(_on_rows, weak))
+                    graph.hook_gradient(p, partial(_on_rows, weak, unit.name))
         self._by_name = {unit.name: unit for unit in full.units}
 
     @property
@@ -112,11 +113,13 @@ class FullReducer(Reducer):
 
     @torch.compiler.disable
     def _before_forward(self) -> None:
-        if self._reduction is not None:  # an error ended the last backward pass early
+        if self.interrupted:
             self._reduction = None
+            self._calls = dict.fromkeys(self._calls, 0)
             _torch.fsdp_recover(self.full.shell)
             for whole in (whole for unit in self.full.units for whole in unit.whole):
                 whole.grad = None
+        self.full.check_not_reassigned()
         if not self.passes:
             self.full.warn_of_old_parameters()
         self.full.shell.reshard()
@@ -143,12 +146,12 @@ class FullReducer(Reducer):
         self._unreduced.clear()
         self._give_buckets()
         # A block that was called twice is gathered twice in backward, and must hold the same weights both times.
-        self._last = {
-            trainable[-1]: unit
+        self._awaited = {
+            unit: sum(p.requires_grad for p in unit.params)
             for unit, claim in self._rows.values()
             if self.syncing and claim.at_once and self._calls[unit] == 1
-            if (trainable := [p for p in unit.params if p.requires_grad])
         }
+        self._delivered.clear()
         state = super()._begin()
         _torch.fsdp_begin_backward(self.full.shell)
         return state
@@ -180,13 +183,16 @@ class FullReducer(Reducer):
             whole.grad = whole.grad.to_dense()
 
     @torch.no_grad()
-    def on_rows(self, param: Tensor) -> None:
+    def on_rows(self, name: str, param: Tensor) -> None:
         """On CUDA this runs on the stream of the reduction, which the end of backward waits for."""
         self._unreduced.discard(param)
-        if (reduced := self._last.pop(param, None)) is None:
+        reduced = self._by_name[name]
+        self._awaited[reduced] = left = self._awaited.get(reduced, 0) - 1
+        if left:
             return
         for bucket, (unit, claim) in self._rows.items():
             if unit is reduced and claim.at_once and self._used.issuperset(bucket.params):
+                self._delivered.add(bucket)
                 claim.deliver(bucket, bucket.take_share(), [True] * len(bucket.params))
 
     @property
@@ -221,7 +227,7 @@ class FullReducer(Reducer):
                 p.grad = None
         for bucket, (_, claim) in self._rows.items():
             used = [p.grad is not None for p in bucket.params]
-            if any(used):
+            if any(used) or bucket not in self._delivered:
                 claim.deliver(bucket, bucket.take_share(), used)
 
 
@@ -238,6 +244,6 @@ def _on_whole_gradient(reducer: weakref.ref[FullReducer], param: Tensor, whole: 
         live.on_whole_gradient(param, whole)
 
 
-def _on_rows(reducer: weakref.ref[FullReducer], param: Tensor) -> None:
+def _on_rows(reducer: weakref.ref[FullReducer], name: str, param: Tensor) -> None:
     if live := reducer():
-        live.on_rows(param)
+        live.on_rows(name, param)

@@ -47,10 +47,6 @@ class Plan:
                     self.loose.add(self.index[p])
         self._rebuild_tables()
 
-    def is_claimed(self, params: Iterable[Tensor]) -> bool:
-        """Whether an optimizer that is still alive takes any of their gradients."""
-        return any(p in self.claims and self.claims[p].consumer() is not None for p in params)
-
     def claim(self, params: Iterable[Tensor], claim: Claim | None) -> None:
         for p in params:
             self.claims.pop(p, None)

@@ -82,12 +82,12 @@ class Reducer:
         self._users_at = -1
         self._hook()
 
-    def discard(self) -> None:
+    def discard(self, set_to_none: bool) -> None:
         """The part of `zero_grad` that is not in `.grad`."""
         self.unsynced = False
         for claim in set(self.plan.claims.values()):
             if consumer := claim.consumer():
-                consumer.discard()
+                consumer.discard(set_to_none)
 
     def unwrap(self, device: torch.device | str) -> None:
         self.close()
@@ -104,6 +104,11 @@ class Reducer:
         output = function(*args, **kwargs)
         self._foresee(output)
         return output
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether an error ended the last backward pass early."""
+        return self._reduction is not None and not _torch.inside_backward()
 
     @property
     def muted(self) -> bool:
@@ -202,7 +207,7 @@ class Reducer:
         return self._reduction
 
     def _begin(self) -> Reduction:
-        if self._reduction is not None:  # an error ended the last backward pass early
+        if self._reduction is not None:  # it was interrupted
             self._reduction.abandon()
         self._reduction = Reduction(self.plan, self.options.reduce_dtype, self._users)
         return self._reduction

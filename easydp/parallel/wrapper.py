@@ -30,6 +30,8 @@ from easydp.parallel.weight_files import open_weights
 
 T = TypeVar("T")
 
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+
 
 class EasyDataParallel(nn.Module):
     """Trains `module` on every rank's data: ranks start from rank 0's weights and average their gradients.
@@ -145,12 +147,19 @@ class EasyDataParallel(nn.Module):
         collectives.copy_from_first(self.ranks, list(self.module.buffers()))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._reducer.discard()
+        self._reducer.discard(set_to_none)
         self.module.zero_grad(set_to_none)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The wrapped model's, with its own keys and whole tensors. Under "full" every rank must call it."""
-        return self.module.state_dict(*args, **kwargs)
+        state = self.module.state_dict(*args, **kwargs)
+        # Savers take a view of a larger storage for a shared tensor: they write all of it, or refuse.
+        views = {p.data_ptr(): p for b in self._reducer.plan.buckets if b.flattened for p in b.params if p.numel()}
+        own = {address: _torch.with_own_storage(p.detach()) for address, p in views.items()}
+        for key, value in state.items() if own else ():
+            if type(value) is Tensor and not value.is_sparse and (p := views.get(value.data_ptr())) is not None:
+                state[key] = own[value.data_ptr()] if value.shape == p.shape else value
+        return state
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any] | str | PathLike, strict: bool = True, assign: bool = False
@@ -198,6 +207,9 @@ class EasyDataParallel(nn.Module):
             call = partial(_with_inputs_on, self.ranks.device, call)
         return found if call is found else wraps(found)(call)
 
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
     def __setattr__(self, name: str, value: Any) -> None:
         """What can be read from the wrapped model is also set there."""
         own = "module" not in self._modules or name == "module" or name in vars(self) or hasattr(type(self), name)
@@ -241,6 +253,12 @@ def _make_wrappable(module: object, ranks: Ranks) -> None:
         raise UsageError("The model, or a part of it, is wrapped already: wrap it once, or call unwrap() first.")
     for earlier in [reducer for reducer in alive if reducer.module is module]:
         earlier.unwrap(ranks.device)
+    if ranks.world_size > 1 and any(getattr(m, "max_norm", None) for m in module.modules() if isinstance(m, _TABLES)):
+        warnings.warn(
+            "An embedding with max_norm rescales, on each rank, only the rows that this rank looks up, so the ranks' "
+            "weights will differ. Leave max_norm unset, and call weight.data.renorm_(2, 0, max_norm) after each step.",
+            stacklevel=3,
+        )
     if any(isinstance(p, DTensor) for p in module.parameters()):
         raise UsageError(
             'The model is sharded already. If a wrapper with shard="full" did that, call its unwrap() first.'
