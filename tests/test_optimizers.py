@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import lr_scheduler
 
 from easydp import EasyDataParallel, MuonWithAdamW
@@ -308,6 +309,8 @@ def _after_a_failed_backward(shard):
 
 @pytest.mark.parametrize("shard", SHARDS)
 def test_training_goes_on_from_a_partly_applied_step(ranks, shard):
+    if shard == "full" and not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch's FSDP2 cannot forget a failed pass")
     ranks.run(2, _after_a_failed_backward, shard, timeout=30)
 
 
