@@ -1,0 +1,1 @@
+"""Activation checkpointing, the memory plan and the budget."""
