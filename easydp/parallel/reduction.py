@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from easydp import _torch
+from easydp.memory import replay
 from easydp.parallel import buckets, collectives, sparse
 from easydp.parallel.buckets import Bucket
 from easydp.parallel.collectives import Pending
@@ -188,5 +189,10 @@ class Reduction:
             self._held[bucket] = share
 
     def _still_needed(self, bucket: Bucket) -> bool:
-        """A weight that was also used detached has its gradient while the graph still holds a view of it."""
+        """A weight that was also used detached has its gradient while the graph still holds a view of it.
+
+        A block that has yet to be recomputed holds no such view, and will read the weight itself.
+        """
+        if replay.will_read(bucket.params):
+            return True
         return any(count > self._users.get(key, count) for key, count in _torch.storage_users(bucket.params).items())

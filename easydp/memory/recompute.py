@@ -1,0 +1,272 @@
+"""Activation checkpointing: chosen blocks keep little for backward, and run again when it reaches them.
+
+A block stays the module that it was. Only its `forward` is shadowed, by an attribute of the instance, so its hooks,
+FSDP2's among them, stay outside what is recomputed.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from numbers import Real
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from easydp._torch import checkpoint as internals
+from easydp.errors import UsageError, suggest
+from easydp.memory.finding import Blocks, Run, bare, find_blocks
+from easydp.memory.mismatch import RecomputeError
+from easydp.memory.offload import Shelf
+from easydp.memory.products import worth_keeping
+from easydp.memory.replay import Call, Habits
+
+__all__ = ["POLICIES", "RecomputeError", "find_blocks", "recompute", "recomputed"]
+
+POLICIES = ("none", "selective", "full")
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def recompute(
+    model: M, policy: str = "full", *, blocks: Blocks | None = None, fraction: float = 1.0, offload: bool = False
+) -> M:
+    """Trade time for activation memory, in place. It replaces any earlier setting, and returns `model`.
+
+    Args:
+        policy: "full" keeps only each block's inputs. "selective" also keeps its matrix products and attention, and
+            recomputes the cheap operations between them. "none" recomputes nothing, and so undoes the others.
+        blocks: classes, modules or name patterns, one or a list. By default the model's repeated blocks.
+        fraction: of the blocks, the first ones: backward needs the last ones at once.
+        offload: keep what those blocks still save in host memory.
+    """
+    inner = bare(model)
+    _check(policy, fraction, offload)
+    wanted = bool(fraction) and (policy != "none" or offload)
+    found = find_blocks(inner, blocks) if wanted or blocks is not None else {}
+    chosen = dict(list(found.items())[: max(round(fraction * len(found)), 1)]) if wanted else {}
+    if policy != "none" and any(map(_checkpoints_itself, chosen.values())):
+        raise UsageError(
+            "The model's own gradient checkpointing is on, and its blocks would be recomputed twice: "
+            "call model.gradient_checkpointing_disable() first."
+        )
+    for module in inner.modules():
+        internals.remove_pre_hook(module, _without_cache)
+        if isinstance(forward := vars(module).get("forward"), _Forward):
+            forward.remove()
+    for name, block in chosen.items():
+        setting = _Setting(name, type(block).__name__, policy, offload)
+        if isinstance(block, Run):
+            parent, start, stop = block.place
+            runs = forward if isinstance(forward := vars(parent).get("forward"), _RunsForward) else _RunsForward(parent)
+            runs.runs.append((start, stop, setting))
+        else:
+            _BlockForward(block, setting)
+    for module in inner.modules() if policy != "none" else ():
+        if _makes_cache(module) and _settings(module):
+            module.register_forward_pre_hook(_without_cache, with_kwargs=True)
+    return model
+
+
+def recomputed(model: nn.Module) -> dict[str, str]:
+    """Each block's policy, by name. A block that only offloads has "none", and one that does neither is left out."""
+    return {name: setting.policy for name, setting in _settings(bare(model)).items()}
+
+
+def _check(policy: object, fraction: object, offload: object) -> None:
+    if not isinstance(policy, str) or policy not in POLICIES:
+        raise UsageError(f'policy={policy!r} must be "full", "selective" or "none".{suggest(str(policy), POLICIES)}')
+    if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
+        raise UsageError(f"fraction={fraction!r} must be a number from 0 to 1: the share of the blocks to recompute.")
+    if not isinstance(offload, bool):
+        raise UsageError(f"offload={offload!r} must be True or False.")
+
+
+def _settings(model: nn.Module) -> dict[str, "_Setting"]:
+    found = {}
+    for name, module in model.named_modules():
+        forward = vars(module).get("forward")
+        if isinstance(forward, _BlockForward):
+            found[name] = forward.setting
+        elif isinstance(forward, _RunsForward):
+            found |= {f"{name}.{start}:{stop}".removeprefix("."): each for start, stop, each in forward.runs}
+    return found
+
+
+class _Setting:
+    """How one block runs."""
+
+    def __init__(self, name: str, kind: str, policy: str, offload: bool) -> None:
+        self.label = f"block {name} ({kind})"
+        self.policy, self.offload, self.habits = policy, offload, Habits()
+
+    def run(self, function: Callable[..., Any], modules: Sequence[nn.Module], whole: bool, *arguments: Any) -> Any:
+        """`whole`: `function` is the forward of the one module, and does not call the modules with their hooks."""
+        if not torch.is_grad_enabled():
+            return function(*arguments[0], **arguments[1])
+        if not torch.compiler.is_compiling():
+            return self._eager(function, modules, whole, arguments, internals.saving_hooks())
+        if self.offload:
+            return self._offload_compiled(function, modules, whole, arguments)
+        return self._traced(function, modules, whole, arguments)
+
+    def _eager(
+        self,
+        function: Callable[..., Any],
+        modules: Sequence[nn.Module],
+        whole: bool,
+        arguments: Any,
+        outer: internals.Hooks | None,
+    ) -> Any:
+        args, kwargs = arguments
+        if not internals.can_hook_saving() or (not self.habits.passes and _is_uninitialized(modules)):
+            return function(*args, **kwargs)
+        shelf = Shelf(modules) if self.offload else None
+        if self.policy == "none" or _checkpoints_itself(modules[0]):
+            with shelf.hooks() if shelf else nullcontext():
+                return function(*args, **kwargs)
+        call = Call(self.label, function, self.habits)
+        return call.first_pass(modules, modules if whole else (), arguments, self.policy == "selective", shelf, outer)
+
+    def _traced(self, function: Callable[..., Any], modules: Sequence[nn.Module], whole: bool, arguments: Any) -> Any:
+        """The compiler takes torch's checkpoint as a mark, and puts the second pass into the backward graph."""
+        args, kwargs = arguments
+        if self.policy == "none" or _checkpoints_itself(modules[0]):
+            return function(*args, **kwargs)
+
+        def block() -> Any:
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            # It could not be traced in one piece. torch's checkpoint is shown no saved tensor, and so does nothing.
+            return self._eager(function, modules, whole, arguments, None)
+
+        if self.policy == "selective":
+            return checkpoint(block, use_reentrant=False, context_fn=_selective_marks)
+        return checkpoint(block, use_reentrant=False)
+
+    @torch.compiler.disable(recursive=False)
+    def _offload_compiled(
+        self, function: Callable[..., Any], modules: Sequence[nn.Module], whole: bool, arguments: Any
+    ) -> Any:
+        """The hooks must surround the compiled graph, so this frame is left out of it and the next is compiled."""
+        hooks = _offloading(modules)
+        try:
+            return self._traced(function, modules, whole, arguments)
+        finally:
+            _leave(hooks)
+
+
+class _Forward:
+    """Stands in a module's `forward`. It holds the module weakly, so that dropping a model frees it at once."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self._shadowed = vars(module).get("forward")
+        vars(module)["forward"] = self
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Gives `inspect.signature` the module's own."""
+        return self._shadowed or MethodType(type(self.module).forward, self.module)
+
+    def remove(self) -> None:
+        if self._shadowed is None:
+            del vars(self.module)["forward"]
+        else:
+            vars(self.module)["forward"] = self._shadowed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": self.module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _module=weakref.ref(state["_module"]))
+
+
+class _BlockForward(_Forward):
+    def __init__(self, module: nn.Module, setting: _Setting) -> None:
+        super().__init__(module)
+        self.setting = setting
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        assert module is not None
+        function = self._shadowed or partial(type(module).forward, module)
+        return self.setting.run(function, [module], True, args, kwargs)
+
+
+class _RunsForward(_Forward):
+    """A flat `nn.Sequential`'s."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.runs: list[tuple[int, int, _Setting]] = []
+
+    def __call__(self, input: Any) -> Any:
+        layers, done = list(self.module), 0
+        for start, stop, setting in self.runs:
+            input = _chain(layers[done:start], input)
+            if run := layers[start:stop]:
+                input = setting.run(partial(_chain, run), run, False, (input,), {})
+            done = stop
+        return _chain(layers[done:], input)
+
+
+def _chain(layers: Sequence[nn.Module], value: Any) -> Any:
+    for layer in layers:
+        value = layer(value)
+    return value
+
+
+@torch.compiler.disable
+def _offloading(modules: Sequence[nn.Module]) -> ExitStack:
+    stack = ExitStack()
+    stack.enter_context(Shelf(modules).hooks())
+    return stack
+
+
+@torch.compiler.disable
+def _leave(stack: ExitStack) -> None:
+    stack.close()
+
+
+def _mark(_context: object, op: Any, *args: Any, **_kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if worth_keeping(op, args) else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _selective_marks() -> Any:
+    return create_selective_checkpoint_contexts(_mark)
+
+
+def _is_uninitialized(modules: Sequence[nn.Module]) -> bool:
+    """A lazy module draws its weights in its first pass, which therefore cannot be repeated."""
+    lazy: list[Any] = [each for module in modules for each in module.modules() if isinstance(each, LazyModuleMixin)]
+    return any(each.has_uninitialized_params() for each in lazy)
+
+
+def _checkpoints_itself(block: nn.Module) -> bool:
+    return getattr(block, "gradient_checkpointing", False) is True
+
+
+def _makes_cache(module: nn.Module) -> bool:
+    if not hasattr(module, "config"):
+        return False
+    parameters = inspect.signature(type(module).forward).parameters
+    return "use_cache" in parameters and _settings(module).keys() != {""}
+
+
+def _without_cache(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
+    """A generation cache would hold every block's keys and values. The config is left alone, as it gets saved."""
+    if not (module.training and torch.is_grad_enabled()):
+        return None
+    if len(args) > 2 and "use_cache" in list(inspect.signature(type(module).forward).parameters)[1 : len(args) + 1]:
+        return None
+    return args, {**kwargs, "use_cache": False}
