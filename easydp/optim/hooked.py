@@ -20,7 +20,7 @@ from easydp import _torch
 from easydp.errors import UsageError
 from easydp.optim import state as whole_state
 from easydp.optim.combined import Combined, parts_of
-from easydp.optim.engine import Engine, Group
+from easydp.optim.engine import Engine
 from easydp.optim.norm import not_finite, total_norm
 from easydp.optim.shares import ShareUpdates
 from easydp.parallel import additions, rows
@@ -68,9 +68,10 @@ class HookedOptimizer(Optimizer):
         self.state, self.param_groups = optimizer.state, optimizer.param_groups
         for values in self.state.values():
             values.update({key: rows.gathered(v, "cpu") for key, v in values.items() if isinstance(v, Tensor)})
-        self._updates = ShareUpdates(reducer, self.param_groups, self.state, sharded, self.updates_at_once)
-        for index in range(len(self.param_groups)):
-            self._take_on(index)
+        self._updates = ShareUpdates(
+            reducer, self._engines, self.param_groups, self.state, sharded, self.updates_at_once
+        )
+        self._take_on(first=0)
         self._fit_state()
         refusing = {optimizer, *parts_of(optimizer)} if self._hooked else ()
         self._refusals = [each.register_step_pre_hook(_refuse_step) for each in refusing]
@@ -84,7 +85,7 @@ class HookedOptimizer(Optimizer):
             group = self.param_groups.pop()  # it stays out if it is refused
             additions.adopt_for_optimizer(self._reducer, group["params"])
             self.param_groups.append(group)
-            self._take_on(len(self.param_groups) - 1)
+            self._take_on(first=len(self.param_groups) - 1)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -158,7 +159,7 @@ class HookedOptimizer(Optimizer):
         def keep_off_the_device(_: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
             keys = (key for group in loaded["param_groups"] for key in group["params"])
             params = dict(zip(keys, (p for group in groups for p in group["params"]), strict=False))
-            elementwise = {p for group in groups if self._engine_of(group).elementwise for p in group["params"]}
+            elementwise = {p for group in groups if self._updates.engine_of(group).elementwise for p in group["params"]}
             whole_state.check_shapes(loaded["state"], {key: p for key, p in params.items() if p in elementwise})
             sharded = {key for key, p in params.items() if self._sharded and p not in self._loose}
             waiting.update({params[key]: dict(value) for key, value in loaded["state"].items() if key in sharded})
@@ -209,17 +210,19 @@ class HookedOptimizer(Optimizer):
     def _overridden(self, method: str) -> bool:
         return getattr(type(self._original), method) is not getattr(Optimizer, method)
 
-    def _engine_of(self, group: Group) -> Engine:
-        return self._engines[group["part"] if len(self._engines) > 1 else 0]
-
-    def _take_on(self, index: int) -> None:
-        """Claim the gradients of a group's parameters, as far as that is wanted and possible."""
-        params, engine = self.param_groups[index]["params"], self._engine_of(self.param_groups[index])
-        self._sizes.append(len(params))
+    def _take_on(self, first: int) -> None:
+        """Claim the gradients of the groups from `first` on, as far as that is wanted and possible."""
         known = self._reducer.known() if self._hooked else set()
-        if claimed := [p for p in params if p in known and not self._reducer.stays_in_grad(p, engine.needs_sparse)]:
-            self._updates.claim(claimed, index, engine)
-        self._loose.update(dict.fromkeys(p for p in params if p not in self._updates.group_of))
+        claimed: dict[Tensor, int] = {}
+        for index, group in enumerate(self.param_groups[first:], first):
+            self._sizes.append(len(group["params"]))
+            needs_sparse = self._updates.engine_of(group).needs_sparse
+            for p in group["params"]:
+                if p in known and not self._reducer.stays_in_grad(p, needs_sparse):
+                    claimed[p] = index
+                else:
+                    self._loose[p] = None
+        self._updates.claim(claimed)
 
     def _check_step(self) -> None:
         if self._removed or (self._hooked and not self._reducer.close.alive):
@@ -242,7 +245,7 @@ class HookedOptimizer(Optimizer):
     def _fit_state(self) -> None:
         """Sharded state is fitted as it is cut."""
         for group in self.param_groups:
-            if self._engine_of(group).fused:
+            if self._updates.engine_of(group).fused:
                 whole = [p for p in group["params"] if not self._sharded or p in self._loose]
                 whole_state.fit_for_fusing(self.state, whole)
 
@@ -254,7 +257,7 @@ class HookedOptimizer(Optimizer):
 
     def _update_loose(self, divisor: Tensor | None, skip: Tensor, sparse: bool) -> None:
         for engine in self._engines:
-            groups = [group for group in self.param_groups if self._engine_of(group) is engine]
+            groups = [group for group in self.param_groups if self._updates.engine_of(group) is engine]
             if self._hooked:
                 groups = [{**group, "params": [p for p in group["params"] if p in self._loose]} for group in groups]
             if any(group["params"] for group in groups):

@@ -21,15 +21,16 @@ Shares = dict[Bucket, tuple[Tensor, Sequence[bool]]]  # each with which of the b
 class ShareUpdates:
     """`groups` and `state` are the optimizer's own objects."""
 
-    def __init__(self, reducer: Reducer, groups: list[Group], state: State, sharded: bool, at_once: bool) -> None:
-        self._reducer, self._groups, self._state = reducer, groups, state
+    def __init__(
+        self, reducer: Reducer, engines: list[Engine], groups: list[Group], state: State, sharded: bool, at_once: bool
+    ) -> None:
+        self._reducer, self._engines, self._groups, self._state = reducer, engines, groups, state
         self._sharded, self._at_once = sharded, at_once
         self.ranks_summed = torch.full((), float(reducer.ranks.world_size), device=reducer.ranks.device)
         self.group_of: dict[Tensor, int] = {}
         self.with_own_state: set[Bucket] = set()  # those whose state has been cut to this rank's part
         self.retired = False
-        self._engines: dict[int, Engine] = {}  # by group
-        self._claims: dict[Engine, Claim] = {}
+        self._claims = {engine: Claim(self, sharded, engine.elementwise, at_once) for engine in engines}
         self._shares: Shares = {}  # waiting for step()
         self._norms: dict[Bucket, Tensor] = {}  # of the shares that were used at once
         self._settings_used: list[Group] = []  # by those updates
@@ -37,11 +38,13 @@ class ShareUpdates:
         # After zero_grad(set_to_none=False), plain PyTorch goes on updating whatever has had a gradient.
         self._zeroed: dict[Bucket, Sequence[bool]] = {}
 
-    def claim(self, params: list[Tensor], group: int, engine: Engine) -> None:
-        self.group_of.update(dict.fromkeys(params, group))
-        self._engines[group] = engine
-        claim = self._claims.setdefault(engine, Claim(self, self._sharded, engine.elementwise, self._at_once))
-        self._reducer.claim(params, claim)
+    def engine_of(self, group: Group) -> Engine:
+        return self._engines[group["part"] if len(self._engines) > 1 else 0]
+
+    def claim(self, group_of: dict[Tensor, int]) -> None:
+        """Take the gradients of these parameters. Each comes with the index of its group."""
+        self.group_of.update(group_of)
+        self._reducer.claim({p: self._claims[self.engine_of(self._groups[index])] for p, index in group_of.items()})
 
     @torch.no_grad()
     def take(self, bucket: Bucket, share: Tensor, used: Sequence[bool]) -> None:
@@ -79,9 +82,8 @@ class ShareUpdates:
             self.finish(self.ranks_summed, self.ranks_summed)  # with no share left, it only gathers
 
     def retire(self) -> None:
-        if not self.retired:
-            self.retired = True
-            self._reducer.claim(self.group_of, None)
+        self.retired = True
+        self._reducer.release(self._claims.values())
 
     def norm(self) -> Tensor | None:
         """Of the step's summed gradient, over all ranks' shares. None if no share came."""
@@ -112,7 +114,7 @@ class ShareUpdates:
         self._check_settings()
 
     def _engine_for(self, bucket: Bucket) -> Engine:
-        return self._engines[self.group_of[bucket.params[0]]]
+        return self.engine_of(self._groups[self.group_of[bucket.params[0]]])
 
     def _update(self, shares: Shares, divisor: Tensor, skip: Tensor, in_hook: bool = False) -> None:
         """One call of each optimizer, however many buckets: a GPU would wait for the host through many."""

@@ -38,7 +38,8 @@ def adopt_for_optimizer(reducer: Reducer, params: list[Tensor]) -> None:
         for claim in {each.plan.claims[p] for p in params if p in each.plan.claims}:
             if consumer := claim.consumer():
                 consumer.retire()
-            each.claim([p for p, held in each.plan.claims.items() if held is claim], None)
+            else:
+                each.release({claim})
 
 
 def _note(*_: object) -> None:

@@ -26,7 +26,6 @@ _ALIGN = 16  # elements; vectorised kernels need each tensor to start on such a 
 class Bucket:
     """Parameters of one dtype whose summed gradient, the `share`, every rank holds whole."""
 
-    cuts = False  # a target is a part of its parameter
     travels = False  # its update needs `fetch` and `put_back`, which are collectives
     flattened = False  # its parameters are views of one tensor
     keeps_memory = False  # between steps
@@ -139,8 +138,6 @@ class _ShardedBucket(Bucket):
 
 class CutBucket(_ShardedBucket):
     """Each rank updates an equal slice, which may cut through a parameter."""
-
-    cuts = True
 
     def __init__(self, ranks: Ranks, params: Sequence[Tensor], too_large_to_copy: bool = False) -> None:
         super().__init__(ranks, params, ranks.world_size)

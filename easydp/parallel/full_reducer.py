@@ -7,7 +7,7 @@ reduced as in any other model, when backward ends.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -74,11 +74,10 @@ class FullReducer(Reducer):
         self.line.fully_sharded.discard(self)
         super().unwrap(device)
 
-    def claim(self, params: Iterable[Tensor], claim: Claim | None) -> None:
-        params = list(params)
-        changed = set(params)
+    def claim(self, claims: Mapping[Tensor, Claim | None]) -> None:
+        changed = set(claims)
         self._rows = {bucket: entry for bucket, entry in self._rows.items() if changed.isdisjoint(bucket.params)}
-        super().claim(params, claim)
+        super().claim(claims)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _torch.inside_backward():  # the whole model is being recomputed

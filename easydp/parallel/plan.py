@@ -1,6 +1,6 @@
 """Which parameter travels in which bucket, and in what order. Every rank comes to the same plan."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 from torch import Tensor
 
@@ -47,8 +47,8 @@ class Plan:
                     self.loose.add(self.index[p])
         self._rebuild_tables()
 
-    def claim(self, params: Iterable[Tensor], claim: Claim | None) -> None:
-        for p in params:
+    def claim(self, claims: Mapping[Tensor, Claim | None]) -> None:
+        for p, claim in claims.items():
             self.claims.pop(p, None)
             if claim:
                 self.claims[p] = claim

@@ -1,7 +1,7 @@
 """Hooks a model's gradients, and runs a `Reduction` for each backward pass that reaches them."""
 
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ alive: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 class Reducer:
     """Averages gradients into `.grad`, or, for claimed parameters, frees them and hands over shares."""
 
-    def __init__(self, ranks: Ranks, module: nn.Module, options: Options = Options()) -> None:  # noqa: B008 (frozen)
+    def __init__(self, ranks: Ranks, module: nn.Module, options: Options) -> None:
         self.ranks, self.module, self.options = ranks, module, options
         self.syncing = True
         self.unsynced = False  # gradients have been accumulated since the last reduction
@@ -76,11 +76,19 @@ class Reducer:
         """Shares are dense, so no optimizer can claim a sparse gradient."""
         return needs_sparse or self.plan.index.get(param) in self.plan.loose
 
-    def claim(self, params: Iterable[Tensor], claim: Claim | None) -> None:
-        """From now on the gradients of `params` go to `claim`, or with None to `.grad`."""
-        self.plan.claim(params, claim)
-        self._users_at = -1
-        self._hook()
+    def claim(self, claims: Mapping[Tensor, Claim | None]) -> None:
+        """From now on each parameter's gradient goes to its claim, or with None to `.grad`.
+
+        A call costs as much as the whole model, however few parameters it names.
+        """
+        if claims:
+            self.plan.claim(claims)
+            self._users_at = -1
+            self._hook()
+
+    def release(self, claims: Container[Claim]) -> None:
+        """Leave in `.grad` again whatever `claims` still hold."""
+        self.claim({p: None for p, held in self.plan.claims.items() if held in claims})
 
     def discard(self, set_to_none: bool) -> None:
         """The part of `zero_grad` that is not in `.grad`."""

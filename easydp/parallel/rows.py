@@ -45,8 +45,6 @@ def gathered(tensor: Tensor, device: torch.device | str) -> Tensor:
 class RowBucket(Bucket):
     """Each rank updates its own rows, for element-wise optimizers."""
 
-    cuts = True
-
     def __init__(self, ranks: Ranks, params: Sequence[DTensor]) -> None:
         self.ranks, self.params = ranks, list(params)
         self._mesh = params[0].device_mesh
@@ -82,7 +80,7 @@ class RowBucket(Bucket):
 class OwnedRowBucket(RowBucket):
     """For optimizers that need whole matrices: one rank borrows all rows for the update, and keeps the state."""
 
-    cuts, travels = False, True
+    travels = True
     part_of, whole_of = Bucket.part_of, Bucket.whole_of
 
     def __init__(self, ranks: Ranks, params: Sequence[DTensor], turn: int) -> None:
