@@ -1,4 +1,7 @@
+import gc
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +13,27 @@ os.environ.update(
     WANDB__DISABLE_MACHINE_INFO="true",
     GLOO_SOCKET_IFNAME="lo",
 )
+STARTUP = str(Path(__file__).parent / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+
+# gloo's socket thread spins while the thread that it has just preempted holds a lock, which is common once ranks
+# outnumber the cores. Under this policy, which child processes inherit, a thread that wakes preempts nobody.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# CI hands out whole files, in this order. The longest go first and the shortest last, so its processes end together.
+FIRST = ("parallel", "trainer", "launch_ranks", "install", "examples", "spawn", "benchmarks", "launch")
+LAST = ("optimizers", "fast", "wandb", "testing", "settings", "tokens", "text", "order", "gpus", "callbacks")
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate((*FIRST, None, *LAST))}
+    items.sort(key=lambda item: places.get(item.path.stem.removeprefix("test_"), places[None]))
+
+
+def pytest_collection_finish():
+    """What has been imported stays to the end, so no garbage collection need search it."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

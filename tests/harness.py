@@ -1,5 +1,6 @@
 """Runs a function on 1, 2 or 3 real ranks. The processes are kept between tests; the process group is not."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -10,6 +11,10 @@ from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import _redistribute
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+from easydp.parallel import units
 
 
 class RankPool:
@@ -62,6 +67,17 @@ def _serve(pipe):
             reply = pickle.dumps((None, function(*args, **kwargs)))
             dist.barrier()
             dist.destroy_process_group()
+            _free_the_group()
         except BaseException:
             reply = pickle.dumps((traceback.format_exc(), None))
         pipe.send_bytes(reply)
+
+
+def _free_the_group():
+    """A cached mesh keeps its destroyed group alive, whose socket thread goes on waking 100 times a second."""
+    units._meshes.clear()
+    _clear_sharding_prop_cache()
+    _redistribute.clear_redistribute_planner_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    gc.collect()
+    gc.freeze()  # what is left is mostly modules, which the next collection then need not search

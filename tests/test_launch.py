@@ -19,7 +19,7 @@ def finished(tmp_path_factory: pytest.TempPathFactory) -> tuple[Path, cli.Result
     cwd = tmp_path_factory.mktemp("launch") / "my ${x} $$; 'work'"
     cwd.mkdir()
     (cwd / "rows.txt").write_text("".join(f"This is row {i} of a small training file.\n" for i in range(48)))
-    result = cli.launch("model=tiny", "logger=none", "data.train=rows.txt", cwd=cwd)
+    result = cli.launch("model=tiny", "logger=none", "data.train=rows.txt", cwd=cwd, env={"PYTHONPATH": ""})
     assert result.returncode == 0, result.stderr
     (folder,) = (cwd / "runs").iterdir()
     return cwd, result, cli.RunFolder(folder)

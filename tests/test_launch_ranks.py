@@ -27,7 +27,8 @@ PROJECT = Path(__file__).parent / "user_project"
 
 def start_toy(cwd: Path, *arguments: str, stdout: int = subprocess.PIPE, **env: str) -> subprocess.Popen[str]:
     arguments = (f"--config-dir={PROJECT / 'conf'}", *arguments, "recipe=toy", "run.dir=run")
-    return cli.start(*arguments, cwd=cwd, env={"PYTHONPATH": str(PROJECT), **env}, stdout=stdout)
+    path = os.pathsep.join([str(PROJECT), os.environ["PYTHONPATH"]])
+    return cli.start(*arguments, cwd=cwd, env={"PYTHONPATH": path, **env}, stdout=stdout)
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> None:

@@ -18,6 +18,9 @@ from wrapper_parity import MODES, OPTIMIZERS, assert_same_weights, matches_plain
 
 def _every_optimizer(shard, in_backward, clip):
     for seed, (name, accumulate) in enumerate(product(OPTIMIZERS, (1, 2))):
+        # Sharded and clipped, in_backward changes nothing. Its two cases share the runs, and each has every optimizer.
+        if shard != "none" and clip is not None and (seed // 2 + accumulate) % 2 == in_backward:
+            continue
         try:
             matches_plain(shard, in_backward, clip, accumulate, name, seed)
         except AssertionError as error:

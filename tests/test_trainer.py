@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -159,6 +160,8 @@ class NoMoreCompiling(Callback):
         torch.compiler.set_stance("fail_on_recompile" if step < run.steps else "default")
 
 
+# Inductor would first try out each vector instruction set, in a process of its own, and vector code compiles slowly.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False})
 def _compiled(text):
     settings, found = [f"data.train={text}", "train.steps=12", "data.max_length=64"], Collect()
     torch._dynamo.utils.counters.clear()
