@@ -1,9 +1,8 @@
 """The private corners of torch that recomputing and offloading use."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +10,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._python_dispatch import TorchDispatchMode
 
+F = TypeVar("F", bound=Callable[..., Any])
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 # Keys of a module's `__dict__`.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+COMPILED = "_compiled_call_impl"
 
 RunningNorm = _NormBase
 """BatchNorm, SyncBatchNorm and InstanceNorm."""
@@ -42,6 +43,19 @@ class OperationMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """That would wrap each call. Mark `__torch_dispatch__` with `never_compiled` instead."""
+        return False
+
+
+def never_compiled(function: F) -> F:
+    """As `torch.compiler.disable`, for a function that only torch's C++ calls, and at no cost to a call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
 
 def is_product(op: Any) -> bool:
     """A matrix product, a convolution or a fused attention, whose result is a new tensor."""
@@ -54,7 +68,6 @@ def draws_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
-@cache
 def written_arguments(op: Any) -> list[tuple[int, str]]:
     """The position and name of each argument that `op` writes to."""
     arguments = op._schema.arguments if isinstance(op, torch._ops.OpOverload) else ()
@@ -106,7 +119,7 @@ def saving_hooks() -> Hooks | None:
 
 def can_hook_saving() -> bool:
     """Not inside `torch.func.grad` and its kin."""
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def graph_is_kept() -> bool:

@@ -64,7 +64,7 @@ def bare(model: nn.Module) -> nn.Module:
 
 def _automatic(model: nn.Module, names: dict[nn.Module, str]) -> dict[str, nn.Module]:
     listed = list(_listed(model))
-    flat = [run for run in _runs(model, set(listed)) if run]
+    flat = list(_runs(model, set(listed)))
     # Beside real blocks, a flat list is a stem or a head, unless it is most of the model.
     if listed and _size(flat) <= _size(listed):
         flat = []
@@ -86,9 +86,8 @@ def _automatic(model: nn.Module, names: dict[nn.Module, str]) -> dict[str, nn.Mo
 def _listed(module: nn.Module) -> Iterator[nn.Module]:
     """The members of the outermost lists that are more than one layer and less than a stage of several blocks."""
     members = [child for child in module.children() if _is_composite(child)] if isinstance(module, _LISTS) else []
-    kinds = Counter(type(member) for member in members)
+    repeats = not isinstance(module, nn.Sequential) or len(members) > 1 or len(module) == 1
     for child in module.children():
-        repeats = not isinstance(module, nn.Sequential) or kinds[type(child)] > 1 or len(kinds) == len(module)
         if child in members and repeats and _is_callable(child) and not _is_stage(child):
             yield child
         elif not _is_parametrization(child):
@@ -98,7 +97,7 @@ def _listed(module: nn.Module) -> Iterator[nn.Module]:
 def _is_stage(module: nn.Module) -> bool:
     lists = [module, *(child for name, child in module.named_children() if name in _STAGE_LISTS)]
     return any(
-        isinstance(each, _LISTS) and len({type(m) for m in each.children()}) == 1 and _is_composite(_first(each))
+        isinstance(each, _LISTS) and len(set(map(_kind, each.children()))) == 1 and _is_composite(_first(each))
         for each in lists
     )
 
@@ -120,10 +119,10 @@ def _runs(module: nn.Module, taken: set[nn.Module]) -> Iterator[Run]:
 def _of_repeated_classes(model: nn.Module) -> set[nn.Module]:
     """Where no list holds blocks: `block1`, `block2` and so on, or else the single layers of a list."""
     composite = [m for m in model.modules() if m is not model and _is_composite(m) and _is_callable(m)]
-    kinds = Counter(map(type, composite))
+    kinds = Counter(map(_kind, composite))
     lists = [m for m in model.modules() if isinstance(m, _LISTS) and not _is_parametrization(m)]
     layers = {layer for each in lists for layer in each.children() if _has_weights(layer)}
-    return {m for m in composite if kinds[type(m)] > 1} or (layers if len(layers) > 1 else set())
+    return {m for m in composite if kinds[_kind(m)] > 1} or (layers if len(layers) > 1 else set())
 
 
 def _matches(wanted: object, model: nn.Module, runs: dict[str, Run]) -> list[nn.Module]:
@@ -161,7 +160,7 @@ def _outermost(module: nn.Module, chosen: set[nn.Module], inside: bool = False) 
 
 def _is_composite(module: nn.Module) -> bool:
     """It has weights, and is more than one of torch's own layers."""
-    own_code = not type(module).__module__.startswith(("torch.", "easydp.fast"))
+    own_code = not _kind(module).__module__.startswith("torch.")
     layers = [child for child in module.children() if not _is_parametrization(child)]
     is_layer = isinstance(module, nn.Linear | nn.Embedding | nn.LayerNorm | nn.Conv1d | nn.Conv2d | nn.Conv3d)
     matrix = any(is_lazy(p) or p.dim() > 1 for p in module.parameters(recurse=False))
@@ -171,6 +170,12 @@ def _is_composite(module: nn.Module) -> bool:
 def _is_parametrization(module: nn.Module) -> bool:
     lists = [module, _first(module)] if isinstance(module, nn.ModuleDict) and len(module) else [module]
     return isinstance(lists[-1], nn.utils.parametrize.ParametrizationList)
+
+
+def _kind(module: nn.Module) -> type:
+    """Its class, from before FSDP2 gave it a subclass."""
+    kind = type(module)
+    return kind.__bases__[1] if kind.__bases__[0].__name__ == "FSDPModule" else kind
 
 
 def _is_callable(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ each operation is noted with its arguments, and a few values of each saved tenso
 import linecache
 import re
 import sys
+import traceback
 from collections.abc import Iterable
 from functools import cache
 from itertools import zip_longest
@@ -23,6 +24,8 @@ from easydp import _torch
 from easydp._torch import checkpoint as internals
 
 Line = tuple[str, int]
+
+NOTHING = "nothing more"
 
 _EASYDP = Path(__file__).parent.parent
 _LIBRARIES = Path(torch.__file__).parent, _EASYDP / "memory", _EASYDP / "_torch", _EASYDP / "fast"
@@ -65,12 +68,12 @@ class Watch:
             if op is torch.ops.aten.lift_fresh.default:
                 self.from_host = self.from_host or self.operations[-1]
 
-    def first_difference(self, second: "Watch", ended: bool) -> tuple[str, str] | None:
-        """`ended`: the second pass ran to its end, and did not stop at the last saved tensor."""
-        count = None if ended else len(second.operations)
+    def first_difference(self, second: "Watch", ending: str | None) -> tuple[str, str] | None:
+        """`ending` says how the second pass ended, and is None if it was stopped at the last saved tensor."""
+        count = None if ending else len(second.operations)
         for ours, theirs in zip_longest(self.operations[:count], second.operations):
             if ours is None or theirs is None or ours[0] != theirs[0]:
-                return _at(*ours) if ours else "nothing more", _at(*theirs) if theirs else "nothing more"
+                return _at(*ours) if ours else NOTHING, _at(*theirs) if theirs else ending or NOTHING
         return None
 
     def host_values(self) -> tuple[str, str] | None:
@@ -101,8 +104,12 @@ def _is_library(file: str) -> bool:
 @torch.no_grad()
 def sample(tensor: Tensor) -> Tensor | None:
     """A few of its values, spread evenly, and last its norm."""
-    if not internals.has_values(tensor) or not tensor.numel() or tensor.dtype == torch.uint8:  # kernels' workspaces
+    if not internals.has_values(tensor) or not tensor.numel() or isinstance(internals.base_of(tensor), nn.Parameter):
         return None
+    if not tensor.untyped_storage().nbytes():  # a weight that FSDP2 has freed
+        return None
+    if tensor.dtype == torch.uint8 or (tensor.numel() <= 2 and not tensor.is_floating_point()):
+        return None  # kernels save workspaces and seeds that they may never have written
     if tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() == 1):
         return None
     each = _SAMPLES ** (1 / max(sum(size > 1 for size in tensor.shape), 1))
@@ -120,13 +127,17 @@ def same_values(first: Tensor | None, tensor: Tensor) -> bool:
     return torch.allclose(first, second, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
-def describe(save: Save | None, nodes: Iterable[Node | None]) -> str:
+def describe(save: Save, nodes: Iterable[Node | None]) -> str:
     """`nodes` lead to the one that saved it, whose name is the operation's."""
-    if save is None:
-        return "nothing more"
     shape, dtype, device = save.form
     tensor = f"{_tensor(dtype, shape or ())} on {device}"
     return _at(f"{_operation(save.node, nodes)}, saving {tensor}", save.line)
+
+
+def raised(error: Exception) -> str:
+    lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    own = [line for line in lines if not _is_library(line[0])]
+    return _at(f"raised {type(error).__name__}: {error}", (own or lines)[-1])
 
 
 def mismatch(block: str, first: str, second: str, watched: bool) -> RecomputeError:

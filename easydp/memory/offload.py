@@ -64,6 +64,7 @@ class Shelf:
         self._copies: list[weakref.ref[_Copy]] = []
         self._before: weakref.ref[Shelf] | None = None
 
+    @internals.never_compiled
     def put(self, tensor: Tensor) -> Held:
         if not self._moves(tensor):
             return Held(tensor)
@@ -74,11 +75,11 @@ class Shelf:
         return _Moved(tensor, copy, self)
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        return torch.autograd.graph.saved_tensors_hooks(torch.compiler.disable(self.put), _take)
+        return torch.autograd.graph.saved_tensors_hooks(self.put, _take)
 
     def prefetch(self) -> None:
         """Start bringing back this shelf and the one before, each in the order in which backward needs it."""
-        before, self._before = self._before and self._before(), None
+        before, self._before = self._before() if self._before else None, None
         for shelf in filter(None, (self, before)):
             while shelf._copies:
                 if copy := shelf._copies.pop()():
@@ -170,7 +171,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-@torch.compiler.disable
+@internals.never_compiled
 def _take(held: Held) -> Tensor:
     if held.changed:  # autograd leaves this check to whoever hooks the saving
         raise RuntimeError(

@@ -16,14 +16,20 @@ from easydp.memory.mismatch import user_line
 from easydp.memory.offload import Held
 from easydp.memory.scene import RandomState
 
-_is_product = cache(internals.is_product)
+_LARGEST_HEAD = 256
+
+
+@cache
+def _nature(op: Any) -> tuple[bool, list[tuple[int, str]]]:
+    return internals.is_product(op), internals.written_arguments(op)
 
 
 def worth_keeping(op: Any, args: tuple) -> bool:
     """Every product but attention's scores, which grow with the square of the length and are quick to make again."""
     if op is torch.ops.aten.bmm.default or op is torch.ops.aten.baddbmm.default:
         (_, rows, inner), columns = args[-2].shape, args[-1].shape[-1]
-        return not statically_known_true(rows * columns > inner * (rows + columns))
+        grows = statically_known_true(rows * columns > inner * (rows + columns))
+        return not (grows and statically_known_true(inner <= _LARGEST_HEAD))
     return internals.is_product(op)
 
 
@@ -46,10 +52,11 @@ class Products:
 
     def keep(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run an operation of the first pass."""
-        for position, name in internals.written_arguments(op):
+        is_product, written = _nature(op)
+        for position, name in written:
             self._copy_before_write(args[position] if position < len(args) else kwargs.get(name))
         result = op(*args, **kwargs)
-        if _is_product(op) and worth_keeping(op, args):
+        if is_product and worth_keeping(op, args):
             single = isinstance(result, Tensor)
             random = RandomState(self._devices) if internals.draws_random(op) else None
             product = _Product([result] if single else list(result), single, len(self._saved), random)
@@ -71,7 +78,7 @@ class Products:
 
     def reuse(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run an operation of the second pass. Each product is handed out once, so a third pass makes them all."""
-        queue = self._kept.get(_key(op, args)) if _is_product(op) else None
+        queue = self._kept.get(_key(op, args)) if _nature(op)[0] else None
         if not queue or _changed(product := queue.popleft()):
             return op(*args, **kwargs)
         if product.random:

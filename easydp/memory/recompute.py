@@ -58,7 +58,7 @@ def recompute(
     for module in inner.modules():
         internals.remove_pre_hook(module, _without_cache)
         if isinstance(forward := vars(module).get("forward"), _Forward):
-            forward.remove()
+            forward.remove(module)
     for name, block in chosen.items():
         setting = _Setting(name, type(block).__name__, policy, offload)
         if isinstance(block, Run):
@@ -178,11 +178,11 @@ class _Forward:
         """Gives `inspect.signature` the module's own."""
         return self._shadowed or MethodType(type(self.module).forward, self.module)
 
-    def remove(self) -> None:
+    def remove(self, module: nn.Module) -> None:
         if self._shadowed is None:
-            del vars(self.module)["forward"]
+            del vars(module)["forward"]
         else:
-            vars(self.module)["forward"] = self._shadowed
+            vars(module)["forward"] = self._shadowed
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_module": self.module}
@@ -206,12 +206,13 @@ class _BlockForward(_Forward):
 class _RunsForward(_Forward):
     """A flat `nn.Sequential`'s."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Sequential) -> None:
         super().__init__(module)
+        self._parent = module  # it may be the model itself, whose shallow copy must not outlive it
         self.runs: list[tuple[int, int, _Setting]] = []
 
     def __call__(self, input: Any) -> Any:
-        layers, done = list(self.module), 0
+        layers, done = list(self._parent), 0
         for start, stop, setting in self.runs:
             input = _chain(layers[done:start], input)
             if run := layers[start:stop]:

@@ -41,7 +41,7 @@ def will_read(weights: Iterable[Tensor]) -> bool:
 class Habits:
     """What a block's first passes have shown of it."""
 
-    passes: int = 0
+    passes: int = 0  # that were watched to their end
     writes_to_inputs: bool = False
     changing_buffers: set[str] = field(default_factory=set)  # the large ones
     outside_weights: list[weakref.ref[Tensor]] = field(default_factory=list)  # it reads them, and others hold them
@@ -70,6 +70,7 @@ class _Operations(internals.OperationMode):
         super().__init__()
         self._watch, self._run = watch, run
 
+    @internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
         if self._watch:
@@ -125,7 +126,6 @@ class Call:
                 _operations(watch, self._products.keep if self._products else None),
             ):
                 output = _run_block(self._function, *arguments)
-            habits.passes += 1
             if watch:
                 self._samples = [
                     mismatch.sample(s.tensor) if s and s.tensor is not None else None for s in self._live()
@@ -137,6 +137,7 @@ class Call:
                     slot.version = -1
                 slot.tensor = None
         if not self._saves:
+            habits.passes += 1
             return output
 
         self._written = [now != before for now, before in zip(internals.versions(inputs), versions, strict=True)]
@@ -150,6 +151,7 @@ class Call:
         _waiting.add(self)
         return output
 
+    @torch.compiler.disable
     def second_pass(self) -> None:
         """Fill the slots."""
         self._check_unchanged()
@@ -158,19 +160,20 @@ class Call:
         tensors: list[Tensor] = []
         agrees, output, failure = True, None, None
 
-        def pack(tensor: Tensor) -> Tensor:
+        @internals.never_compiled
+        def pack(tensor: Tensor) -> int:
             nonlocal agrees
-            save, tensor = Save.of(tensor), tensor.detach()
+            save = Save.of(tensor)
             agrees = agrees and save.matches(self._saves[len(saves)])
             saves.append(save)
             tensors.append(tensor)
             if agrees and len(saves) == len(self._saves):  # after a difference it goes on, for a graph that names it
                 raise _Filled
-            return tensor
+            return len(tensors) - 1
 
         with torch.enable_grad():
             arguments = self._arguments.filled(self._fresh_inputs())
-            with self._states.restored(), self._settings.restored(), saved_tensors_hooks(pack, _same):
+            with self._states.restored(), self._settings.restored(), saved_tensors_hooks(pack, tensors.__getitem__):
                 try:
                     with _operations(watch, self._products.reuse if self._products else None):
                         output = _run_block(self._function, *arguments)
@@ -180,14 +183,18 @@ class Call:
                     raise
                 except Exception as error:
                     failure = error
+                finally:
+                    tensors[:] = [tensor.detach() for tensor in tensors]  # their graph holds this list
         filled = agrees and len(saves) == len(self._saves)
         if not filled:
+            self._habits.passes = 0
             raise self._explain(saves, watch, output, failure) from failure
         if self._watch and watch:
             # Other operations may well give the same values, as when a table is made once and then looked up.
-            suspect = self._watch.first_difference(watch, ended=False) or self._watch.host_values()
+            suspect = self._watch.first_difference(watch, None) or self._watch.host_values()
             if suspect and not all(map(mismatch.same_values, self._samples, tensors)):
                 raise mismatch.mismatch(self._name, *suspect, watched=True)
+            self._habits.passes += 1
         for slot, tensor in zip(self._live(), tensors, strict=True):
             if slot and slot.version >= 0:
                 slot.tensor, slot.version = tensor, _torch.version(tensor)
@@ -202,6 +209,7 @@ class Call:
             f"after it was saved by {mismatch.describe(save, [_torch.enclosing_node()])}"
         )
 
+    @internals.never_compiled
     def _pack(self, tensor: Tensor) -> _Slot:
         slot = _Slot(self, tensor)
         self._slots.append(weakref.ref(slot))
@@ -241,15 +249,14 @@ class Call:
         )
 
     def _explain(self, saves: list[Save], watch: Watch | None, output: Any, failure: Exception | None) -> Exception:
-        if self._watch and watch and (difference := self._watch.first_difference(watch, ended=failure is None)):
+        ending = mismatch.raised(failure) if failure else mismatch.NOTHING
+        if self._watch and watch and (difference := self._watch.first_difference(watch, ending)):
             return mismatch.mismatch(self._name, *difference, watched=True)
-        first, second = next(
-            pair for pair in zip_longest(self._saves, saves) if not (all(pair) and Save.matches(*pair))
-        )
-        recomputed = mismatch.describe(second, [tensor.grad_fn for tensor in Arguments(output).tensors])
-        if second is None and failure:
-            recomputed = f"raised {type(failure).__name__}: {failure}"
-        return mismatch.mismatch(self._name, mismatch.describe(first, [_torch.enclosing_node()]), recomputed, False)
+        pairs = zip_longest(self._saves, saves)
+        first, second = next(pair for pair in pairs if not (all(pair) and Save.matches(*pair)))
+        forward = mismatch.describe(first, [_torch.enclosing_node()])
+        nodes = [tensor.grad_fn for tensor in Arguments(output).tensors]
+        return mismatch.mismatch(self._name, forward, mismatch.describe(second, nodes) if second else ending, False)
 
 
 def _run_block(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -261,19 +268,13 @@ def _operations(watch: Watch | None, run: Callable[..., Any] | None) -> Abstract
     return _Operations(watch, run) if watch or run else nullcontext()
 
 
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
-
-
+@internals.never_compiled
 def _unpack(slot: _Slot) -> Tensor:
     if slot.tensor is None and slot.version >= 0:
-        _second_pass(slot.call)
+        slot.call.second_pass()
     tensor = slot.tensor
     if tensor is None or _torch.version(tensor) != slot.version:
         raise slot.call.overwritten(slot)
     if internals.graph_is_kept() and slot.call in _waiting:
         slot.tensor = None
     return tensor
-
-
-_second_pass = torch.compiler.disable(Call.second_pass)

@@ -1,6 +1,7 @@
 """All that a block's forward pass depends on, noted before it runs so that it can run again in the same way."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from torch.nn.attention import sdpa_kernel
 
 from easydp import _torch
 from easydp._torch import checkpoint as internals
-from easydp._torch.checkpoint import BUFFERS, CHILDREN, FORWARD_HOOKS, PARAMETERS
+from easydp._torch.checkpoint import BUFFERS, CHILDREN, COMPILED, FORWARD_HOOKS, PARAMETERS
 from easydp.nested import map_tensors
 
 SMALL_BUFFER = 2**16
@@ -113,12 +114,19 @@ class ModuleStates:
         self._states: dict[nn.Module, dict[str, Any]] = {}
         self._copies: dict[int, Tensor] = {}  # of buffers, by the original's id
         self._large: list[tuple[str, Tensor, int]] = []
+        self._compiled: set[nn.Module] = set()
         waiting: list[nn.Module | None] = list(roots)
         while waiting:
             if (module := waiting.pop()) is None or module in self._states:
                 continue
             state = self._states[module] = vars(module).copy()
             waiting += state[CHILDREN].values()
+            if state.get(COMPILED):
+                self._compiled.update(module.modules())
+            if Tensor in map(type, state.values()):
+                # A statistic left by the last pass would keep that pass's graph, and it the one before.
+                graphs = {name: each for name, each in state.items() if type(each) is Tensor and each.grad_fn}
+                state.update((name, each.detach().requires_grad_()) for name, each in graphs.items())
             if weights := [p for p in state[PARAMETERS].values() if p is not None]:
                 self.weights += weights
                 if all(type(p) is nn.Parameter or type(p) is Tensor for p in weights):  # FSDP2 swaps its own
@@ -131,8 +139,8 @@ class ModuleStates:
         for name, buffer in buffers.items():
             if buffer is None or buffer.requires_grad or buffer.is_inference() or id(buffer) in self._copies:
                 continue
-            if module.training and type(module).forward.__module__.startswith("torch.") and _is_norm(module):
-                self._copies[id(buffer)] = buffer  # it is written and never read, so any value will do
+            if changing is not None and _only_writes_buffers(module):
+                self._copies[id(buffer)] = buffer
                 continue
             label, small = f"{type(module).__name__}.{name}", buffer.numel() <= SMALL_BUFFER
             if small or changing is None or label in changing:
@@ -146,10 +154,10 @@ class ModuleStates:
         with ExitStack() as stack:
             for module, state in self._states.items():
                 for table in FORWARD_HOOKS:
-                    if state[table] and module not in called:
+                    if not state[table]:
+                        state[table] = OrderedDict()
+                    elif module not in called and module not in self._compiled:
                         stack.enter_context(self._observing(state, table, saved))
-                    else:
-                        state[table] = {}
             yield
         for label, buffer, version in self._large:
             if _torch.version(buffer) != version:
@@ -179,6 +187,7 @@ class ModuleStates:
     @contextmanager
     def _observing(self, state: dict[str, Any], table: str, saved: list[Any]) -> Iterator[None]:
         live = state[table]
+        state[f"{table}_with_kwargs"] = state[f"{table}_with_kwargs"].copy()  # a hook may be removed before backward
         observed = {key: _Observed(hook, saved) for key, hook in live.items()}
         live.update(observed)
         try:
@@ -208,5 +217,7 @@ class _Observed:
         return len(self._saved), internals.versions(tensors), entries, attributes, random.as_bytes()
 
 
-def _is_norm(module: nn.Module) -> bool:
-    return isinstance(module, internals.RunningNorm)
+def _only_writes_buffers(module: nn.Module) -> bool:
+    """A norm in training does not read its running statistics, so the second pass can start from any."""
+    is_norm = isinstance(module, internals.RunningNorm) and type(module).forward.__module__.startswith("torch.")
+    return is_norm and module.training
