@@ -7,11 +7,13 @@ if TYPE_CHECKING:
     from easydp.callbacks.base import Callback
     from easydp.cluster.failures import RankFailed
     from easydp.cluster.spawn import spawn
+    from easydp.memory.own_model import plan_memory
+    from easydp.memory.recompute import recompute
     from easydp.optim.muon import MuonWithAdamW
     from easydp.parallel.wrapper import EasyDataParallel
     from easydp.recipe import Recipe
 
-__all__ = ["Callback", "EasyDataParallel", "MuonWithAdamW", "RankFailed", "Recipe", "spawn"]
+__all__ = ["Callback", "EasyDataParallel", "MuonWithAdamW", "RankFailed", "Recipe", "plan_memory", "recompute", "spawn"]
 
 _HOMES = {
     "Callback": "easydp.callbacks.base",
@@ -19,6 +21,8 @@ _HOMES = {
     "MuonWithAdamW": "easydp.optim.muon",
     "RankFailed": "easydp.cluster.failures",
     "Recipe": "easydp.recipe",
+    "plan_memory": "easydp.memory.own_model",
+    "recompute": "easydp.memory.recompute",
     "spawn": "easydp.cluster.spawn",
 }
 

@@ -10,12 +10,15 @@ from omegaconf import MISSING
 from easydp.config import Config
 from easydp.config_file import flatten
 from easydp.errors import UsageError, suggest
+from easydp.memory.sizes import parse_size
 
 CHOICES = {
     "train.precision": ("auto", "fp32", "bf16", "fp16"),
     "schedule.name": ("linear", "cosine", "constant"),
     "parallel.shard": ("none", "optimizer", "full"),
     "parallel.reduce_dtype": ("fp32", "bf16"),
+    "memory.recompute": ("none", "selective", "full"),
+    "run.plan_for": ("cpu", "cuda"),
     "logger.name": ("wandb", "none"),
 }
 
@@ -36,6 +39,7 @@ RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
         for name in ("lr", "weight_decay", "momentum")
     },
     "parallel.shard_size": (lambda x: x >= 1, "1 or more"),
+    "memory.recompute_fraction": (lambda x: 0 <= x <= 1, "a share of the blocks, from 0 to 1"),
     "launch.nproc": (lambda x: x >= 1, "1 or more"),
 }
 
@@ -52,6 +56,7 @@ def check_values(config: Config) -> None:
         if value is not None:
             _check_value(key, value)
     _check_combinations(config)
+    _check_memory(config)
 
 
 def _check_value(key: str, value: Any) -> None:
@@ -87,3 +92,14 @@ def _check_combinations(config: Config) -> None:
                 f"train.eval_every={train.eval_every} has nothing to evaluate: with data.train given, "
                 "set data.eval too."
             )
+
+
+def _check_memory(config: Config) -> None:
+    memory = config.memory
+    if memory.budget is not None:
+        parse_size(memory.budget, "memory.budget")
+    if not memory.plan and (memory.budget is not None or config.run.dry_run):
+        needs = "run.dry_run" if config.run.dry_run else "memory.budget"
+        raise UsageError(f"{needs} needs the plan that memory.plan=false turns off: leave one of them unset.")
+    if config.run.plan_for is not None and not config.run.dry_run:
+        raise UsageError(f"run.plan_for={config.run.plan_for} only says what to plan for: set run.dry_run=true too.")

@@ -52,6 +52,16 @@ class ParallelConfig:
 
 
 @dataclass
+class MemoryConfig:
+    recompute: str | None = None  # none, selective, full
+    recompute_fraction: float | None = None  # of the blocks
+    blocks: list[str] | None = None  # patterns for their names; None: the repeated ones
+    offload: bool = False  # what the blocks save for backward waits in host memory
+    budget: str | None = None  # of a rank, as 8GiB; None: a GPU's memory, and no limit on a CPU
+    plan: bool = True  # trace a step before the ranks start
+
+
+@dataclass
 class FastConfig:
     packed: bool = True  # rows are concatenated and no padding is computed
     masked_head: bool = True  # logits for labelled positions only
@@ -68,6 +78,8 @@ class LaunchConfig:
 @dataclass
 class RunConfig:
     dir: str | None = None
+    dry_run: bool = False  # print the memory plan, and train nothing
+    plan_for: str | None = None  # cpu, cuda: a dry run's device, if not this machine's
 
 
 @dataclass
@@ -89,3 +101,4 @@ class Config:
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     run: RunConfig = field(default_factory=RunConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)

@@ -1,9 +1,14 @@
 """The loop's lines of the start-up summary."""
 
+from pathlib import Path
+
 import torch
+from torch import nn
 
 from easydp.config import Config
 from easydp.data.loader import Loader
+from easydp.memory.plan import Plan
+from easydp.memory.recompute import recomputed
 from easydp.optim.hooked import HookedOptimizer
 from easydp.wording import count
 
@@ -47,3 +52,13 @@ def describe_loop(config: Config, loader: Loader, optimizer: HookedOptimizer, st
         "length": f"{count(steps, 'step')} ({steps / loader.order.steps_per_epoch:.2f} epochs), seed {train.seed}",
         "update": f"{name}, lr {optimizer.defaults['lr']:g}, {config.schedule.name} schedule; {update}",
     }
+
+
+def describe_memory(config: Config, module: nn.Module) -> dict[str, str]:
+    lines = {}
+    if plan := Plan.load(Path(config.run.dir or "", "plan.json")):
+        lines["memory"] = plan.verdict()
+    if blocks := recomputed(module):
+        offloaded = "; saved activations wait on the host" * config.memory.offload
+        lines["recompute"] = f"{next(iter(blocks.values()))}, in {count(len(blocks), 'block')}{offloaded}"
+    return lines

@@ -23,7 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from easydp import run_folder
+from easydp import preflight, run_folder
 from easydp.checks import check_values
 from easydp.cluster.devices import choose_ranks
 from easydp.cluster.failures import RunFailed
@@ -54,7 +54,10 @@ def compose(overrides: Sequence[str]) -> Config:
 
 
 def launch(config: Config) -> Path:
-    """Train, and return the run's folder. Raises `UsageError` before ranks start, and `RunFailed` after."""
+    """Train, or in a dry run only plan, and return the run's folder.
+
+    Raises `UsageError` before ranks start, and `RunFailed` after.
+    """
     if "LOCAL_RANK" in os.environ:
         raise UsageError(
             "This process is already a rank of torchrun or another launcher (LOCAL_RANK is set), and easydp "
@@ -62,21 +65,22 @@ def launch(config: Config) -> Path:
         )
     if config.run.dir is not None:
         run_folder.check_free(Path(config.run.dir))
-    device_type, nproc = choose_ranks(config.launch.nproc)
-    config = resolve(config, device_type, nproc)
+    device_type, nproc = choose_ranks(config.launch.nproc, config.run.dry_run, config.run.plan_for)
+    asked, config = config, resolve(config, device_type, nproc)
+    with preflight.planning_process(config, nproc) as process:
+        _check_recipe(config)
+        plan = preflight.make_plan(process, asked, config, device_type) if process else None
+
+    folder = run_folder.create(config, plan)
+    if config.run.dry_run:
+        assert plan is not None
+        print(f"{plan}\nNothing was trained. The plan is in {folder / 'plan.json'}")
+        if not plan.fits:
+            raise UsageError("The run would not fit.")
+        return folder
 
     from easydp.cluster.local import run_ranks
-    from easydp.optim.build import check_optimizer
-    from easydp.recipe import Recipe
 
-    check_optimizer(config)
-    target = config.recipe["_target_"]
-    recipe_class = locate(target)
-    if not (isinstance(recipe_class, type) and issubclass(recipe_class, Recipe)):
-        raise UsageError(f"recipe._target_={target} is not a recipe: name a subclass of easydp.Recipe.")
-    recipe_class(config).check()
-
-    folder = run_folder.create(config)
     try:
         run_ranks(folder, device_type, nproc, cpu_tuning=config.fast.cpu_tuning)
     except BaseException as error:
@@ -120,6 +124,18 @@ def main() -> int:
             print("Interrupted.", file=sys.stderr)
             return 128 + signal.SIGINT
     return max(statuses)
+
+
+def _check_recipe(config: Config) -> None:
+    from easydp.optim.build import check_optimizer
+    from easydp.recipe import Recipe
+
+    check_optimizer(config)
+    target = config.recipe["_target_"]
+    recipe_class = locate(target)
+    if not (isinstance(recipe_class, type) and issubclass(recipe_class, Recipe)):
+        raise UsageError(f"recipe._target_={target} is not a recipe: name a subclass of easydp.Recipe.")
+    recipe_class(config).check()
 
 
 def _checked(composed: DictConfig) -> Config:

@@ -5,12 +5,12 @@ import resource
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from easydp.callbacks.base import Record
+from easydp.memory.hardware import resident_bytes
 
 FETCH_SECONDS = 1.0
 
@@ -90,8 +90,6 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # On Linux, getrusage would count the launcher's memory from before this process was started.
-    if (status := Path("/proc/self/status")).exists():
-        for line in status.read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                return int(line.split()[1]) * 1024
+    if peak := resident_bytes("VmHWM"):
+        return peak
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

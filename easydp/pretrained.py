@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 from easydp import hub, tiny
 from easydp.config import ModelConfig
 from easydp.errors import UsageError
+from easydp.memory.trace import planned_device
 from easydp.wording import first_line
 
 if TYPE_CHECKING:
@@ -43,8 +44,11 @@ def load_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
 
 
 def load_model(config: ModelConfig, auto_class: AutoClass) -> PreTrainedModel:
-    """The model on the CPU, in fp32 and in training mode. Random weights come from torch's generator."""
-    if not _is_pretrained(config):
+    """The model on the CPU, in fp32 and in training mode. Random weights come from torch's generator.
+
+    Inside a memory plan it has shapes only, and no weight is read.
+    """
+    if not _is_pretrained(config) or planned_device():
         return _build(config, auto_class)
     model, report = hub.load(
         auto_class,
@@ -74,7 +78,7 @@ def describe_model(config: ModelConfig, model: nn.Module) -> str:
     return line
 
 
-def check_model(config: ModelConfig, auto_class: AutoClass, max_length: int) -> None:
+def check_model(config: ModelConfig, auto_class: AutoClass, max_length: int, weights: bool = True) -> None:
     """Raise `UsageError` for whatever would stop the ranks from using the model, and download its files."""
     with torch.device("meta"):  # shapes only: no memory is taken and no weight is read
         outline = _build(config, auto_class)
@@ -100,7 +104,7 @@ def check_model(config: ModelConfig, auto_class: AutoClass, max_length: int) -> 
             f"data.max_length={max_length} leaves no room for text beside the {special} special tokens of "
             f"{config.name}: set it to {special + 1} or more."
         )
-    if _is_pretrained(config):
+    if weights and _is_pretrained(config):
         hub.fetch_weights(config.name)
 
 

@@ -1,5 +1,6 @@
 """Making a run's folder, without ever writing over another run."""
 
+import fcntl
 import json
 import os
 import re
@@ -8,9 +9,12 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
+from yaml import YAMLError
+
 from easydp.config import Config
-from easydp.config_file import save_config
+from easydp.config_file import load_config, save_config
 from easydp.errors import UsageError
+from easydp.memory.plan import Plan
 
 RUN_FILES = ("config.yaml", "metrics.jsonl", "summary.json", "model")
 
@@ -26,15 +30,16 @@ def check_free(folder: Path) -> None:
     if not os.access(existing, os.W_OK | os.X_OK):
         raise UsageError(f"run.dir={folder} cannot be written, as {existing} is read-only: choose another.")
     for name in RUN_FILES:
-        if (folder / name).exists():
+        if (folder / name).exists() and not (name == "config.yaml" and _was_dry_run(folder)):
             raise _taken(folder, name)
 
 
-def create(config: Config) -> Path:
-    """Claim the run's folder, set `config.run.dir` to it and write config.yaml."""
+def create(config: Config, plan: Plan | None = None) -> Path:
+    """Claim the run's folder, set `config.run.dir` to it, and write config.yaml and plan.json."""
     try:
         folder = _new_folder(config) if config.run.dir is None else Path(config.run.dir)
-        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        (folder if config.run.dry_run else folder / "logs").mkdir(parents=True, exist_ok=True)
+        _clear_dry_run(folder)
         try:
             # Atomic, so of two launches that both found the folder free, one is refused here.
             (folder / "config.yaml").touch(exist_ok=False)
@@ -42,6 +47,8 @@ def create(config: Config) -> Path:
             raise _taken(folder, "config.yaml") from None
         config.run.dir = str(folder)
         save_config(config, folder / "config.yaml")
+        if plan:
+            plan.save(folder / "plan.json")
     except OSError as error:
         raise UsageError(f"The run's folder cannot be made ({error}): choose another with run.dir.") from error
     return folder
@@ -57,6 +64,23 @@ def record_end(folder: Path, status: str, world_size: int) -> None:
     # If the disk is full or the folder gone, the failure that is about to be reported matters more.
     with suppress(OSError):
         path.write_text(json.dumps({**summary, "status": status}, indent=2) + "\n")
+
+
+def _was_dry_run(folder: Path) -> bool:
+    try:
+        return load_config(folder / "config.yaml").run.dry_run is True
+    except (OSError, ValueError, YAMLError):  # not a file of easydp's
+        return False
+
+
+def _clear_dry_run(folder: Path) -> None:
+    """Locked, so that of two launches the second cannot remove the config that the first has put in its place."""
+    if _was_dry_run(folder):
+        with suppress(FileNotFoundError), (folder / "config.yaml").open("r+") as old:
+            fcntl.flock(old, fcntl.LOCK_EX)
+            if _was_dry_run(folder):
+                (folder / "plan.json").unlink(missing_ok=True)
+                (folder / "config.yaml").unlink()
 
 
 def _new_folder(config: Config) -> Path:

@@ -21,6 +21,11 @@ def resolve(config: Config, device_type: str, nproc: int) -> Config:
         config.parallel.shard = "optimizer" if nproc > 1 else "none"
     if (size := config.parallel.shard_size) and nproc % size:
         raise UsageError(f"parallel.shard_size={size} does not divide the {nproc} ranks: choose a number that does.")
+    memory = config.memory
+    if memory.recompute is None:
+        memory.recompute = "none" if memory.recompute_fraction is None else "full"
+    if memory.recompute_fraction is None:
+        memory.recompute_fraction = 1.0
     if train.precision == "auto":
         train.precision = _precision(device_type)
 

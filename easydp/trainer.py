@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ from easydp.callbacks.base import Callback, Record, Run
 from easydp.callbacks.provenance import provenance
 from easydp.data.batch import Batch
 from easydp.data.loader import Loader, Work
-from easydp.describe import describe_loop
+from easydp.describe import describe_loop, describe_memory
 from easydp.divergence import Divergence
 from easydp.fast import cpu
+from easydp.memory.recompute import recompute
 from easydp.metrics import StepLog, peak_memory_bytes
 from easydp.optim.build import build_optimizer, build_schedule
 from easydp.parallel.ranks import join
@@ -43,6 +44,7 @@ class Trainer:
 
         torch.manual_seed(train.seed)
         module = recipe.model(ranks.device).train()
+        self._save_memory(module)
         tuning = self._accelerate(module)
         self.model = EasyDataParallel(
             module,
@@ -59,8 +61,8 @@ class Trainer:
         )
         self.schedule = build_schedule(config.schedule, self.optimizer, steps)
 
-        description = recipe.describe(module) | describe_loop(config, self.train_data, self.optimizer, steps) | tuning
-        description["folder"] = config.run.dir
+        description = recipe.describe(module) | describe_loop(config, self.train_data, self.optimizer, steps)
+        description |= describe_memory(config, module) | tuning | {"folder": config.run.dir}
         self.run = Run(config, Path(config.run.dir), ranks.rank, ranks.world_size, steps, len(train_rows), description)
         self.log = StepLog(ranks.device, "train/partial" if self.optimizer.updates_at_once else "train/skipped")
         self.summary: dict[str, Any] = {
@@ -140,16 +142,21 @@ class Trainer:
         self.scaler.scale(loss * weight).backward()
         return loss.detach()
 
-    @torch.no_grad()
     def evaluate(self, step: int) -> None:
-        """The held-out loss. Ranks may have different numbers of batches."""
+        """Report the held-out loss."""
         self.model.sync_buffers()
-        if self.eval_data is None:
-            return
+        if self.eval_data is not None:
+            results = self.evaluate_on(self.eval_data.evaluation())
+            self.summary.update(results)
+            self._report([{"step": step, **results}])
+
+    @torch.no_grad()
+    def evaluate_on(self, works: Iterable[Work]) -> Record:
+        """Ranks may have different numbers of batches."""
         sums = torch.zeros(4, dtype=torch.float64, device=self.ranks.device)
         self.model.eval()
         with self._autocast():
-            for work in self.eval_data.evaluation():
+            for work in works:
                 sums[1:] += work.counts
                 for batch in work.batches:
                     sums[0] += self.recipe.loss(self.model, batch)
@@ -157,9 +164,7 @@ class Trainer:
                     self.recipe.loss(self.model, batch)
         self.model.train()
         loss, items, _, rows = self.ranks.sum(sums).tolist()
-        results = {"eval/loss": loss / max(items, 1), "eval/examples": int(rows), "eval/items": int(items)}
-        self.summary.update(results)
-        self._report([{"step": step, **results}])
+        return {"eval/loss": loss / max(items, 1), "eval/examples": int(rows), "eval/items": int(items)}
 
     def _export(self) -> None:
         # Fully sharded weights are gathered on the host, as they may not fit on one device.
@@ -167,6 +172,13 @@ class Trainer:
         if self.ranks.rank == 0:
             self.recipe.export(module, self.run.dir / "model")
             self.summary["model"] = str(self.run.dir / "model")
+
+    def _save_memory(self, module: nn.Module) -> None:
+        memory = self.config.memory
+        policy, fraction = memory.recompute or "none", memory.recompute_fraction
+        if policy != "none" or memory.offload:
+            fraction = 1.0 if fraction is None else fraction
+            recompute(module, policy, blocks=memory.blocks, fraction=fraction, offload=memory.offload)
 
     def _accelerate(self, module: nn.Module) -> dict[str, str]:
         """Compiled blocks share one graph, and leave gradients to arrive block by block for the hooks."""

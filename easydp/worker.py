@@ -32,7 +32,7 @@ def main() -> int:
         # The others may be inside a collective, where tearing the process group down can wait for ever.
         signal.alarm(SECONDS_TO_EXIT)
         traceback.print_exc()
-        record_error(folder, rank, error)
+        record_error(folder, rank, error, getattr(error, "memory_report", None))
         return 1
     return 0
 
@@ -40,12 +40,22 @@ def main() -> int:
 def _train(folder: Path) -> None:
     # Imported here so that whatever the libraries print or raise on import goes to the log.
     from easydp.callbacks.defaults import default_callbacks
+    from easydp.memory import exhausted
+    from easydp.memory.plan import Plan
     from easydp.parallel import ranks
     from easydp.trainer import Trainer
 
     config = load_config(folder / "config.yaml")
-    recipe = locate(config.recipe["_target_"])(config)
-    Trainer(recipe, default_callbacks(config)).fit()
+    plan, trainer = Plan.load(folder / "plan.json"), None
+    try:
+        trainer = Trainer(locate(config.recipe["_target_"])(config), default_callbacks(config))
+        trainer.fit()
+    except Exception as error:
+        if exhausted.is_out_of_memory(error):
+            used = exhausted.in_use(trainer.model, trainer.optimizer) if trainer else exhausted.in_use(None, None)
+            traceback.clear_frames(error.__traceback__)  # they hold the activations, and reporting needs memory too
+            vars(error)["memory_report"] = exhausted.compare(plan, used, config)
+        raise
     ranks.leave()
 
 

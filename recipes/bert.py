@@ -19,8 +19,9 @@ from easydp.recipe import Recipe
 
 class MaskedLanguageModel(Recipe):
     def check(self) -> None:
-        check_text(self.config.data)
-        pretrained.check_model(self.config.model, AutoModelForMaskedLM, self.config.data.max_length)
+        config = self.config
+        check_text(config.data)
+        pretrained.check_model(config.model, AutoModelForMaskedLM, config.data.max_length, not config.run.dry_run)
 
     def datasets(self) -> tuple[TokenRows, TokenRows | None]:
         self.tokenizer = tokenizer = pretrained.load_tokenizer(self.config.model)

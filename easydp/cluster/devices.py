@@ -9,13 +9,21 @@ from easydp.errors import UsageError
 CPU_RANKS = 2
 
 
-def choose_ranks(nproc: int | None) -> tuple[str, int]:
-    """The device type and the number of ranks, given the user's `launch.nproc`."""
+def has_gpus() -> bool:
     import torch
 
-    if not torch.cuda.is_available():
+    return torch.cuda.is_available()
+
+
+def choose_ranks(nproc: int | None, dry_run: bool = False, plan_for: str | None = None) -> tuple[str, int]:
+    """The device type and the number of ranks, given the user's `launch.nproc`. A dry run's need not exist."""
+    import torch
+
+    if plan_for == "cpu" or not (plan_for or has_gpus()):
         return "cpu", nproc or CPU_RANKS
     gpus = torch.cuda.device_count()
+    if dry_run:
+        return "cuda", nproc or gpus or 1
     if nproc is not None and nproc > gpus:
         raise UsageError(
             f"launch.nproc={nproc} is above the number of visible GPUs, {gpus}, and each rank needs its own: "

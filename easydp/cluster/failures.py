@@ -73,20 +73,27 @@ def death(code: int, to_save_memory: str) -> str:
     return f"was killed by {name}."
 
 
-def record_error(folder: Path, rank: int, error: BaseException) -> None:
+def record_error(folder: Path, rank: int, error: BaseException, memory_report: str | None = None) -> None:
     """In a rank: leave a short account of `error` for the launcher."""
     kind = kind_of(error)
     if kind == Kind.STOPPED:
         text = "was told to stop by a signal."
+    elif memory_report:
+        text = f"ran out of memory:\n{last_frames(error)}\n{memory_report}"
     elif isinstance(error, UsageError):
         text = f"failed: {error}"
     else:
-        text = f"failed:\n{_last_frames(error)}"
+        text = f"failed:\n{last_frames(error)}"
     _record_path(folder, rank).write_text(json.dumps(asdict(Ending(kind, time.time(), rank, text))))
 
 
-def root_cause(folder: Path, world_size: int, exits: dict[int, tuple[int, float]]) -> RunFailed:
-    """In the launcher: the report, given the exit code and time of each rank that was seen to fail."""
+def root_cause(
+    folder: Path, world_size: int, exits: dict[int, tuple[int, float]], memory_report: str | None = None
+) -> RunFailed:
+    """In the launcher: the report, given the exit code and time of each rank that was seen to fail.
+
+    `memory_report` is shown for a rank that was killed, as the kernel does when memory runs out.
+    """
     endings = []
     for rank in range(world_size):
         try:
@@ -96,7 +103,9 @@ def root_cause(folder: Path, world_size: int, exits: dict[int, tuple[int, float]
                 code, when = exits[rank]
                 # SIGTERM is how the launcher ends the survivors, and one that is still starting dies of it.
                 kind = Kind.STOPPED if code == -signal.SIGTERM else Kind.DIED
-                endings.append(Ending(kind, when, rank, death(code, "lower train.micro_batch_size or launch.nproc")))
+                text = death(code, "lower train.micro_batch_size or launch.nproc")
+                killed = memory_report and code == -signal.SIGKILL
+                endings.append(Ending(kind, when, rank, f"{text}\n{memory_report}" if killed else text))
     first = min(endings)
     report = f"Rank {first.rank} {first.text}\nIts log: {log_path(folder, first.rank)}"
     if first.kind == Kind.STOPPED:
@@ -108,7 +117,7 @@ def _record_path(folder: Path, rank: int) -> Path:
     return log_path(folder, rank).with_suffix(".error.json")
 
 
-def _last_frames(error: BaseException) -> str:
+def last_frames(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     # torch's own frames, such as Module.__call__, would crowd out the line that made the call.
     callers = [frame for frame in frames[:-1] if "torch" not in Path(frame.filename).parts[:-1]]

@@ -1,6 +1,7 @@
 """Ranks on this machine, started and watched by torchrun's elastic agent."""
 
 import os
+import resource
 import signal
 import sys
 from collections.abc import Iterator
@@ -14,7 +15,10 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from easydp.cluster.failures import RunFailed, root_cause
 from easydp.cluster.loopback import LOOPBACK, default_environment, loopback_store
+from easydp.config_file import load_config
 from easydp.fast.cpu import environment as allocator_environment
+from easydp.memory import exhausted
+from easydp.memory.plan import Plan
 
 AGENT_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 SHOW_CURSOR = "\x1b[?25h"
@@ -28,7 +32,7 @@ def run_ranks(folder: Path, device_type: str, nproc: int, cpu_tuning: bool) -> N
         _stderr_to(folder / "logs" / "launcher.log"),
         TemporaryDirectory(prefix="easydp-agent-") as scratch,
     ):
-        store = loopback_store()
+        store, largest_before = loopback_store(), _largest_child()
         agent = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -50,9 +54,22 @@ def run_ranks(folder: Path, device_type: str, nproc: int, cpu_tuning: bool) -> N
         except ChildFailedError as error:
             _tidy_terminal()
             exits = {rank: (end.exitcode, float(end.timestamp)) for rank, end in error.failures.items()}
-            raise root_cause(folder, nproc, exits) from None
+            raise root_cause(folder, nproc, exits, _memory_report(folder, device_type, largest_before)) from None
         finally:
             del store
+
+
+def _largest_child() -> int:
+    """The peak resident size of any process that this one has started and seen end."""
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _memory_report(folder: Path, device_type: str, largest_before: int) -> str | None:
+    """A GPU that runs out raises an error, so a rank that was killed on one lacked the host's memory."""
+    if device_type != "cpu" or (plan := Plan.load(folder / "plan.json")) is None:
+        return None
+    used = {"total": _largest_child()} if _largest_child() > largest_before else {}
+    return exhausted.compare(plan, used, load_config(folder / "config.yaml"))
 
 
 def _rank_environment(folder: Path, device_type: str, nproc: int, cpu_tuning: bool) -> dict[str, str]:

@@ -51,20 +51,24 @@ class Loader:
 
     def evaluation(self) -> Iterator[Work]:
         """Each row once, on one rank, with the same randomness in every evaluation."""
+        return self._ahead(partial(self._prepare, batch, (Use.EVAL_ROW, 0)) for batch in self.evaluation_batches())
+
+    def evaluation_batches(self) -> list[Indices]:
         size = self.order.batch_size
-        batches = np.split(np.arange(len(self.rows)), range(size, len(self.rows), size))
-        return self._ahead(partial(self._prepare, batch, (Use.EVAL_ROW, 0)) for batch in batches)
+        return np.split(np.arange(len(self.rows)), range(size, len(self.rows), size))
+
+    def split(self, batch: Indices) -> list[Indices]:
+        """The rows of each micro-batch."""
+        return [batch[part] for part in self._split(self.rows.costs[batch], self.micro_batches)]
+
+    def collated(self, indices: Indices, key: tuple[Use, int]) -> Batch:
+        return self.collate([self.rows[index] for index in indices.tolist()], derive(self.order.seed, *key, indices))
 
     def _prepare(self, batch: Indices, key: tuple[Use, int]) -> Work:
-        use, step = key
-        parts = self._split(self.rows.costs[batch], self.micro_batches)
+        _, step = key
+        parts = self.split(batch)
         own = np.arange(self.ranks.rank, len(parts), self.ranks.world_size)
-
-        def collate(indices: Indices) -> Batch:
-            rows = [self.rows[index] for index in indices.tolist()]
-            return self.collate(rows, derive(self.order.seed, use, step, indices))
-
-        batches = [collate(batch[parts[i]]) for i in own]
+        batches = [self.collated(parts[i], key) for i in own]
         counts = [
             sum(b.items for b in batches),
             sum(b.tokens for b in batches),
@@ -72,7 +76,7 @@ class Loader:
         ]
         work = Work(batches, derive(self.order.seed, Use.DROPOUT, step, own).tolist(), torch.tensor(counts))
         if self._equal_passes and len(own) * self.ranks.world_size < len(parts):
-            work.fillers.append(batches[-1] if batches else collate(batch[parts[-1]]))
+            work.fillers.append(batches[-1] if batches else self.collated(parts[-1], key))
         if self.ranks.device.type != "cuda":
             return work
         with torch.cuda.device(self.ranks.device):  # a new thread would otherwise open a context on card 0

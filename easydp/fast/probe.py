@@ -14,6 +14,7 @@ from easydp.fast import cpu, kernels
 from easydp.fast.kernels import Kernel, Rows
 from easydp.fast.masked_lm import MaskedLM, Parts
 from easydp.fast.packed import NotServed
+from easydp.memory.trace import assuming_true, planned_device
 from easydp.nested import to_device
 
 _TOLERANCE = 5e-5  # of the largest logit, in fp32
@@ -25,12 +26,14 @@ def speed_up(lm: MaskedLM, sample: MaskedRows, wanted: FastConfig, dtype: torch.
     `sample` should hold two short rows and then the longest. `dtype` is the one that attention will run in.
     """
     device = next(lm.parameters()).device
-    with torch.no_grad(), _unsettled(lm):
+    with torch.no_grad(), _unsettled(lm), assuming_true():
         parts, refused = _exact_parts(lm, sample, wanted, device)
     path = "padded"
     if parts.kernel:
         if device.type == "cuda":
             kernel, name = kernels.choose_gpu_kernel(device, dtype, *attention_needs(lm, sample), compiled)
+        elif planned_device() == "cuda":  # no card can be asked, so this is the larger of the likely kernels
+            kernel, name = (kernels.pad_inside if dtype == torch.float32 else kernels.flash), "as planned"
         else:
             kernel, name = _cpu_kernel(compiled, wanted.cpu_tuning)
         parts, path = replace(parts, kernel=kernel), f"padding-free ({name})"

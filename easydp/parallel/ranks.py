@@ -56,6 +56,11 @@ def join(gpus: Gpus | None = None) -> Ranks:
     return ranks
 
 
+def pretend(backend: str) -> None:
+    """Have the fake process group that exists take CPU tensors, and be used as `backend` would."""
+    _joined[_world()] = Ranks(0, dist.get_world_size(), CPU, backend)
+
+
 def leave() -> None:
     """End the process group, and forget the device that was chosen."""
     global _chosen_alone

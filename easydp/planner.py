@@ -1,0 +1,141 @@
+"""The memory plan of a run: the real trainer, on fake tensors. It runs in a process of its own, before the ranks."""
+
+import gc
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
+from functools import cache, partial
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from easydp.config import Config
+from easydp.data import costliest
+from easydp.data.batch import Batch
+from easydp.data.costliest import Costliest
+from easydp.data.loader import Work
+from easydp.memory import search
+from easydp.memory.effort import Effort
+from easydp.memory.hardware import Hardware, process_bytes
+from easydp.memory.plan import Layout, Plan
+from easydp.memory.settings import KEYS, layout_of, set_layout
+from easydp.memory.trace import TRACED_PASSES, Trace, count_blocks, explained, tracing
+from easydp.recipe import Recipe
+from easydp.targets import locate
+from easydp.trainer import Trainer
+from easydp.wording import count
+
+_HINTS = {
+    "activations": "a lower data.max_length",
+    "optimizer_state": "more ranks (launch.nproc), or optimizer=sgd, which keeps less state than AdamW",
+    "gradients": "train.clip_norm=null with one pass a step, which frees each gradient at once",
+    "weights": "more ranks (launch.nproc) with parallel.shard=full",
+}
+
+
+def plan_run(config: Config, device: str, left_open: set[str], budget: int | None) -> Plan:
+    """`config` is resolved. With a budget, the fields of the layout in `left_open` are chosen afresh."""
+    config = deepcopy(config)
+    config.run.dir = config.run.dir or "."
+    config.fast.cpu_tuning &= device == "cpu"
+    ranks, batch_size = config.launch.nproc, config.train.batch_size
+    assert ranks and batch_size, "the config has not been resolved"
+    recipe = locate(config.recipe["_target_"])(config)
+    # Every layout is tried on the same rows and the same model.
+    recipe.datasets, recipe.model = cache(recipe.datasets), cache(recipe.model)
+    recipe.datasets()
+    hardware = Hardware.for_run(config, device, process_bytes())
+
+    with tracing(hardware) as trace, explained():
+        torch.manual_seed(config.train.seed)
+        module = recipe.model(torch.device("cpu"))
+        trace.mode.replace_weights(module)
+        estimate = _Estimates(recipe, trace, module).estimate
+        if budget is None:
+            return estimate(layout_of(config))
+        blocks = count_blocks(module, config.memory.blocks)
+        choices = search.Choices.of(layout_of(config), left_open, search.even_sizes(batch_size, ranks), ranks, blocks)
+        return search.fit(estimate, choices, budget, KEYS, _HINTS)
+
+
+class _TracedTrainer(Trainer):
+    trace: Trace
+
+    def _backward(self, batch: Batch, weight: Tensor) -> Tensor:
+        with self.trace.one_pass():
+            return super()._backward(batch, weight)
+
+
+class _Estimates:
+    def __init__(self, recipe: Recipe, trace: Trace, module: nn.Module) -> None:
+        self._recipe, self._trace, self._module = recipe, trace, module
+        self._found: dict[int | None, tuple[Costliest | None, Costliest | None]] = {}
+
+    def estimate(self, layout: Layout) -> Plan:
+        trace, config = self._trace, self._recipe.config
+        set_layout(config, layout)
+        gc.collect()  # what the last layout left
+        trace.mark_weights(self._module)
+        trace.ledger.restart()
+        trainer = _TracedTrainer(self._recipe)
+        trainer.trace = trace
+        passes = ceil(trainer.train_data.micro_batches / trace.hardware.ranks)
+        training, evaluation = self._costliest(trainer, layout.micro_batch_size)
+        effort = self._train(trainer, training, passes) if training else Effort()
+        if evaluation:
+            with trace.phase("evaluation"), trace.holding(evaluation.batches[0], passes):
+                trainer.evaluate_on(iter([_work(evaluation.batches)]))
+
+        # The export, which under full sharding gathers the whole model in the host's memory.
+        with trace.phase("the export"), trace.on_host(trace.hardware.device == "cuda"):
+            if layout.shard == "full":
+                trainer.model.unwrap()
+        plan = trace.plan(layout, passes, self._module, effort)
+        trainer.model.unwrap()
+        trace.mode.replace_weights(self._module)
+        return replace(plan, notes=[*_notes(config, training), *plan.notes])
+
+    def _costliest(self, trainer: Trainer, size: int | None) -> tuple[Costliest | None, Costliest | None]:
+        if size not in self._found:
+            with self._trace.paused():
+                steps, held_out = trainer.run.steps, trainer.eval_data
+                self._found[size] = (
+                    costliest.in_training(trainer.train_data, steps) if steps else None,
+                    costliest.in_evaluation(held_out) if held_out else None,
+                )
+        return self._found[size]
+
+    def _train(self, trainer: Trainer, found: Costliest, passes: int) -> Effort:
+        """The effort of a mean step."""
+        trace, loader = self._trace, trainer.train_data
+        costs = np.asarray(loader.rows.costs)
+
+        def step(batch: Batch) -> Effort:
+            run = partial(trainer.train_step, 1, _work([replace(batch) for _ in range(min(passes, TRACED_PASSES))]))
+            with trace.holding(batch, passes):
+                return trace.step(run, trainer.model, trainer.optimizer, passes)
+
+        effort, *_ = [step(batch) for batch in found.batches]
+        mean_cost = costs.mean() * min(loader.order.batch_size, len(costs)) / loader.micro_batches
+        return effort.for_batch(min(1.0, mean_cost / found.cost) if found.cost else 1.0)
+
+
+def _work(batches: list[Batch]) -> Work:
+    counts: Any = [sum(batch.items for batch in batches), sum(batch.tokens for batch in batches), len(batches)]
+    return Work(batches, [0] * len(batches), torch.tensor(counts))
+
+
+def _notes(config: Config, training: Costliest | None) -> Iterator[str]:
+    if training and training.is_bound:
+        yield (
+            "This is an upper bound. The run is too long to look through, so the plan is for a micro-batch of the "
+            f"{len(training.rows):,} costliest rows in the data."
+        )
+    elif training:
+        size = f"{count(len(training.rows), 'row')}, {count(training.batches[0].tokens, 'token')}"
+        yield f"For the run's costliest micro-batch: {size}."
+    if config.train.compile:
+        yield "The step was traced without compiling, which usually lowers the activations."

@@ -1,0 +1,75 @@
+"""The launcher's side of the memory plan: which budget holds, and what a plan that fails or does not fit means."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from easydp.cluster.cards import card_budget, other_users
+from easydp.cluster.devices import has_gpus
+from easydp.config import Config
+from easydp.errors import UsageError
+from easydp.memory.apart import Apart, CannotPlan, apart
+from easydp.memory.plan import Plan
+from easydp.memory.settings import open_fields, set_layout
+from easydp.memory.sizes import parse_size
+
+_QUIET_SECONDS = 15
+_SECONDS_TO_INFORM = 60  # that a run waits for a plan which chooses nothing
+
+
+@contextmanager
+def planning_process(config: Config, nproc: int) -> Iterator[Apart | None]:
+    """It looks like rank 0 to a recipe, and loads its libraries while the launcher makes its checks."""
+    if not config.memory.plan:
+        yield None
+        return
+    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(nproc), "LOCAL_WORLD_SIZE": str(nproc)}
+    with apart("easydp.planner", rank) as process:
+        yield process
+
+
+def make_plan(process: Apart, asked: Config, config: Config, device_type: str) -> Plan | None:
+    """Plan the run, and put what the budget chose into `config`, which is `asked` after it was resolved."""
+    from easydp.planner import plan_run
+
+    required = asked.memory.budget is not None or config.run.dry_run
+    budget = _budget(config, device_type)
+    process.send(partial(plan_run, config, device_type, open_fields(asked), budget))
+    try:
+        plan = _wait(process, None if required or budget else _SECONDS_TO_INFORM)
+    except UsageError as error:
+        if required or not isinstance(error, CannotPlan):
+            raise
+        _warn(f"this run has no memory plan, and goes on without one (memory.plan=false skips it). {error}")
+        return None
+    set_layout(config, plan.layout)
+    if not plan.fits and not config.run.dry_run:
+        if required:
+            raise UsageError(f"The run does not fit in memory.budget={asked.memory.budget}.\n{plan}")
+        _warn(f"the run will probably not fit on these GPUs. It starts with the smallest layout.\n{plan}")
+    return plan
+
+
+def _budget(config: Config, device_type: str) -> int | None:
+    budget = None if config.memory.budget is None else parse_size(config.memory.budget, "memory.budget")
+    if device_type != "cuda" or not has_gpus():
+        return budget
+    nproc = config.launch.nproc or 1
+    for line in other_users(nproc):
+        _warn(line)
+    return budget or card_budget(nproc)
+
+
+def _wait(process: Apart, limit: float | None) -> Plan:
+    if not process.ended(_QUIET_SECONDS):
+        print("Planning the run's memory...", file=sys.stderr, flush=True)
+        if not process.ended(limit and limit - _QUIET_SECONDS):
+            raise CannotPlan(f"It was not ready in {limit} s; run.dry_run=true waits for it.")
+    plan = process.result()
+    assert isinstance(plan, Plan)
+    return plan
+
+
+def _warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
