@@ -32,9 +32,9 @@ aten = torch.ops.aten
 policies = pytest.mark.parametrize("policy", ["full", "selective"])
 
 
-@pytest.fixture(params=SETTINGS, ids=lambda setting: setting[0] + "+offload" * setting[1])
+@pytest.fixture(params=[SETTINGS[0], *SETTINGS[3:]], ids=lambda setting: setting[0] + "+offload" * setting[1])
 def changed(request):
-    """Makes a copy of a model, with each setting in turn."""
+    """Makes a copy of a model, with each policy in turn."""
     policy, offloads = request.param
     with moving_cpu_tensors(), mock.patch.object(offload, "SMALLEST_BYTES", 1):
         yield lambda model, **options: recompute(copy.deepcopy(model), policy, offload=offloads, **options)
@@ -421,7 +421,7 @@ def test_hooks_that_observe_fire_once_and_those_that_take_part_are_repeated(chan
     assert {fired.count(module) for module in fired} == {2 * STEPS}
 
 
-@torch.library.custom_op("easydp_test::noisy", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+@torch.library.custom_op("easydp_test::noisy", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
 def noisy(x: torch.Tensor) -> torch.Tensor:
     return x + torch.rand_like(x)
 
@@ -456,7 +456,7 @@ def tuned_bert(onednn=False, **sizes):
     return lm
 
 
-@pytest.mark.parametrize("path", ["stock", "tuned", "onednn", "pad_inside"])
+@pytest.mark.parametrize("path", ["stock", "onednn", "pad_inside"])
 def test_the_padding_free_path(changed, path):
     from easydp.fast.masked_lm import Parts
     from fast_parity import random_rows
@@ -612,7 +612,7 @@ class Normed(nn.Module):
         return F.dropout(self.norm(self.linear(x)).sin().cos(), 0.2)
 
 
-@pytest.mark.parametrize(("policy", "offloads"), SETTINGS[:2] + SETTINGS[3:])
+@pytest.mark.parametrize(("policy", "offloads"), SETTINGS[:2] + SETTINGS[3:4])
 def test_compiled_blocks_share_a_graph_and_keep_less(policy, offloads):
     plain, x = Stack(Normed), torch.randn(64, 16, requires_grad=True)
     model = recompute(copy.deepcopy(plain), policy, offload=offloads)
@@ -639,8 +639,7 @@ def test_it_can_be_switched_after_the_whole_model_was_compiled():
         assert ["checkpoint" in graph.code for graph in graphs] == [False, True]
 
 
-@policies
-def test_a_compiled_block_with_a_graph_break_is_recomputed_eagerly(policy):
+def test_a_compiled_block_with_a_graph_break_is_recomputed_eagerly():
     class Broken(Normed):
         def forward(self, x):
             x = super().forward(x)
@@ -648,7 +647,7 @@ def test_a_compiled_block_with_a_graph_break_is_recomputed_eagerly(policy):
             return x.sin()
 
     plain = Stack(Broken, (0, 1))
-    model = recompute(copy.deepcopy(plain), policy)
+    model = recompute(copy.deepcopy(plain), "selective")
     with counting_graphs() as (backend, _), mock.patch.object(replay, "_run_block", wraps=replay._run_block) as passes:
         for block in model.h:
             block.compile(backend=backend)

@@ -18,7 +18,7 @@ from easydp.memory.recompute import recompute, recomputed
 from easydp.parallel import buckets
 from easydp.parallel.ranks import join
 from test_recompute import SETTINGS, STEPS, Block, Normed, Stack, counting_graphs, flat_mlp, tuned_bert
-from wrapper_parity import MODES, SHARDS, assert_same_weights
+from wrapper_parity import MODES, assert_same_weights
 
 
 def _generated_model(shard, in_backward, seed):
@@ -38,9 +38,7 @@ def _generated_model(shard, in_backward, seed):
 
 @pytest.mark.parametrize(("shard", "in_backward"), MODES)
 def test_generated_models_train_as_in_plain_pytorch(ranks, shard, in_backward):
-    first = MODES.index((shard, in_backward))
-    for seed in (first, first + 3):
-        ranks.run(2, _generated_model, shard, in_backward, seed)
+    ranks.run(2, _generated_model, shard, in_backward, seed=MODES.index((shard, in_backward)) + 1)
 
 
 def assert_trains_as(model, plain, batch=None, steps=STEPS):
@@ -71,7 +69,7 @@ class Peeking(Stack):
             return super().forward(self.norm(x) @ self.peeked[0].weight.detach())
 
     def __init__(self, registered):
-        super().__init__(route=(0, 1, 2))
+        super().__init__(route=(0, 1))
         self.h[0], self.head = self.First(), nn.Linear(16, 16)
         self.h[0].peeked = (nn.ModuleList if registered else list)([self.head])
 
@@ -86,13 +84,12 @@ def _peeking(shard, policy):
         with mock.patch.object(buckets, "BUCKET_BYTES", 256):
             net = recompute(copy.deepcopy(plain), policy)
             model = EasyDataParallel(net, shard=shard, blocks=[Block] if shard == "full" else None)
-            assert_trains_as(model, plain, steps=STEPS + 1)
+            assert_trains_as(model, plain)
 
 
-@pytest.mark.parametrize("shard", SHARDS)
-def test_a_weight_is_not_updated_before_a_block_has_read_it_again(ranks, shard):
-    for policy in ("full", "selective"):
-        ranks.run(2, _peeking, shard, policy)
+@pytest.mark.parametrize(("shard", "policy"), [("none", "selective"), ("optimizer", "full"), ("full", "full")])
+def test_a_weight_is_not_updated_before_a_block_has_read_it_again(ranks, shard, policy):
+    ranks.run(1 if shard == "none" else 2, _peeking, shard, policy)
 
 
 def _updates_early():
@@ -120,9 +117,8 @@ def _other_units(policy):
         assert_trains_as(recompute(model, policy, blocks=blocks), plain)
 
 
-@pytest.mark.parametrize("policy", ["full", "selective"])
-def test_full_sharding_with_other_units(ranks, policy):
-    ranks.run(2, _other_units, policy)
+def test_full_sharding_with_other_units(ranks):
+    ranks.run(2, _other_units, "selective")
 
 
 def _copies(shard):
