@@ -1,0 +1,1 @@
+"""What the memory settings save and cost, and how well a plan foresees it."""
