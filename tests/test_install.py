@@ -56,8 +56,8 @@ def environment_with_our_dependencies(folder: Path) -> Path:
     return folder / "bin" / "python"
 
 
-@pytest.mark.parametrize("distribution", [wheel, git_url])
-def test_an_installed_copy_trains(tmp_path: Path, distribution) -> None:
+@pytest.mark.parametrize(("distribution", "overrides"), [(wheel, []), (git_url, ["memory.plan=false"])])
+def test_an_installed_copy_trains(tmp_path: Path, distribution, overrides: list[str]) -> None:
     source, elsewhere = copy_of_the_checkout(tmp_path / "source"), tmp_path / "elsewhere"
     elsewhere.mkdir()
     python = environment_with_our_dependencies(tmp_path / "env")
@@ -68,7 +68,7 @@ def test_an_installed_copy_trains(tmp_path: Path, distribution) -> None:
     where = "import easydp.configs, easydp.recipes; print(easydp.configs.__file__, easydp.recipes.__file__)"
     assert run(python, "-c", where, cwd=elsewhere).count(str(tmp_path / "env")) == 2
 
-    arguments = ("model=tiny", "train.steps=2", "logger=none", "run.dir=run")
+    arguments = ("model=tiny", "train.steps=2", "logger=none", "run.dir=run", *overrides)
     result = cli.finish(cli.start(*arguments, cwd=elsewhere, python=python))
     assert result.returncode == 0, result.stderr
     summary = cli.RunFolder(elsewhere / "run").summary

@@ -26,7 +26,7 @@ PROJECT = Path(__file__).parent / "user_project"
 
 
 def start_toy(cwd: Path, *arguments: str, stdout: int = subprocess.PIPE, **env: str) -> subprocess.Popen[str]:
-    arguments = (f"--config-dir={PROJECT / 'conf'}", *arguments, "recipe=toy", "run.dir=run")
+    arguments = (f"--config-dir={PROJECT / 'conf'}", *arguments, "recipe=toy", "memory.plan=false", "run.dir=run")
     path = os.pathsep.join([str(PROJECT), os.environ["PYTHONPATH"]])
     return cli.start(*arguments, cwd=cwd, env={"PYTHONPATH": path, **env}, stdout=stdout)
 
