@@ -40,6 +40,10 @@ class Job:
     def rows_file(self) -> Path:
         return self.dir / "rows.txt"
 
+    @property
+    def easydp_dir(self) -> Path:
+        return self.dir / "easydp"
+
     def write(self, rows: list[str]) -> None:
         self.dir.mkdir(parents=True)
         (self.dir / "job.json").write_text(json.dumps({"settings": asdict(self.settings), "seed": self.seed}))

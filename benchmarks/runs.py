@@ -17,10 +17,10 @@ def measure(contender: Contender, job: Job, sample: Sample) -> dict[str, Any]:
     """The measured fields of a `Result`."""
     if contender.peer:
         job.write([row.text for row in sample.timed])
-        measured = _torchrun(job, f"peers.{contender.peer}", *contender.arguments)
+        measured = on_ranks(job, f"peers.{contender.peer}", *contender.arguments)
     else:
         job.write(_warmup_first(sample, job))
-        measured = _easydp(job, contender.arguments)
+        measured = launch_easydp(job, contender.arguments)
     if measured["tokens"] != sample.tokens:
         raise BenchmarkError(
             f"{contender.name} timed {measured['tokens']} real tokens, but the sample has {sample.tokens}, "
@@ -39,12 +39,12 @@ def _warmup_first(sample: Sample, job: Job) -> list[str]:
     return [text for _, text in sorted(zip(places, wanted, strict=True))]
 
 
-def _easydp(job: Job, overrides: tuple[str, ...]) -> dict[str, Any]:
-    settings, folder = job.settings, job.dir / "easydp"
+def easydp_overrides(job: Job) -> list[str]:
+    settings = job.settings
     keys = {
         "recipe": "bert",
         "logger": "none",
-        "run.dir": _quoted(folder),
+        "run.dir": _quoted(job.easydp_dir),
         "model.name": _quoted(settings.model),
         "data.train": _quoted(job.rows_file),
         "data.max_length": settings.max_length,
@@ -58,7 +58,13 @@ def _easydp(job: Job, overrides: tuple[str, ...]) -> dict[str, Any]:
         "optimizer.weight_decay": WEIGHT_DECAY,
         "launch.nproc": settings.ranks,
     }
-    _execute(job, ["easydp.launch", *(f"{key}={value}" for key, value in keys.items()), *overrides])
+    return [f"{key}={value}" for key, value in keys.items()]
+
+
+def launch_easydp(job: Job, overrides: tuple[str, ...]) -> dict[str, Any]:
+    """Through the real command, on the rows that the job has been written with."""
+    settings, folder = job.settings, job.easydp_dir
+    _execute(job, ["easydp.launch", *easydp_overrides(job), *overrides])
     shutil.rmtree(folder / "model")
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     timed = [record for record in records if "train/tokens" in record and record["step"] > settings.warmup]
@@ -78,12 +84,19 @@ def _analyse_step(job: Job) -> dict[str, Any]:
     """Profile the run that has just been timed, and measure the peak in the same minutes."""
     # Both get easydp's allocator settings: without them, page faults on each product would lower the peak.
     tuning = cpu.environment() if job.settings.device == "cpu" else {}
-    peaks = _torchrun(job, "step.matmul", defaults=tuning)
-    return {"peaks": peaks, **_torchrun(job, "step.profile", defaults=tuning)}
+    peaks = on_ranks(job, "step.matmul", defaults=tuning)
+    return {"peaks": peaks, **on_ranks(job, "step.profile", defaults=tuning)}
 
 
-def _torchrun(job: Job, script: str, *arguments: str, defaults: dict[str, str] | None = None) -> dict[str, Any]:
+def on_ranks(job: Job, script: str, *arguments: str, defaults: dict[str, str] | None = None) -> dict[str, Any]:
+    """Run a module of `benchmarks` on each rank, with the job's folder as its first argument, and read its result."""
     _execute(job, processes.torchrun(job.settings.ranks, f"benchmarks.{script}", str(job.dir), *arguments), defaults)
+    return job.read_result()
+
+
+def alone(job: Job, script: str, *arguments: str) -> dict[str, Any]:
+    """As `on_ranks`, in one process."""
+    _execute(job, [f"benchmarks.{script}", str(job.dir), *arguments])
     return job.read_result()
 
 

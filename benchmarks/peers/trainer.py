@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer. The second argument is its `train_sampling_strategy`."""
+"""The Hugging Face Trainer. The second argument is its `train_sampling_strategy`; a third, `checkpointing`."""
 
 import sys
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer_pt_utils import LengthGroupedSampler, get_length_grouped_indices
 
 from benchmarks import ranks
-from benchmarks.job import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY, Job
+from benchmarks.job import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY, BenchmarkError, Job
 from benchmarks.peers.inputs import load, loader_workers
 from benchmarks.peers.meter import Meter
 
@@ -49,7 +49,7 @@ class Timing(TrainerCallback):
         control.should_epoch_stop = state.global_step == self.warmup
 
 
-def main(job: Job, sampling: str) -> None:
+def main(job: Job, sampling: str, checkpointing: bool) -> None:
     settings = job.settings
     arguments = TrainingArguments(
         output_dir=str(job.dir),
@@ -59,6 +59,8 @@ def main(job: Job, sampling: str) -> None:
         num_train_epochs=2,
         per_device_train_batch_size=settings.batch_size // settings.ranks,
         train_sampling_strategy=sampling,
+        activation_checkpointing=checkpointing,  # also called gradient_checkpointing
+        activation_checkpointing_kwargs={"use_reentrant": False} if checkpointing else None,
         optim="adamw_torch_fused",
         learning_rate=LEARNING_RATE,
         weight_decay=WEIGHT_DECAY,
@@ -82,9 +84,11 @@ def main(job: Job, sampling: str) -> None:
     timing = Timing(meter, settings.warmup)
     trainer = SampleTrainer(model, arguments, data_collator=collator, train_dataset=examples, callbacks=[timing])
     trainer.train()
+    if model.is_activation_checkpointing != checkpointing:
+        raise BenchmarkError(f"The Trainer did not run with activation_checkpointing={checkpointing}.")
     meter.finish()
     ranks.leave()
 
 
 if __name__ == "__main__":
-    main(Job.read(Path(sys.argv[1])), sys.argv[2])
+    main(Job.read(Path(sys.argv[1])), sys.argv[2], sys.argv[3:] == ["checkpointing"])

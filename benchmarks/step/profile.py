@@ -62,7 +62,7 @@ def main(job: Job) -> None:
         setattr(owner, name, _labelled(getattr(owner, name), operations.COMMUNICATION))
     cpu.dropout = _labelled(cpu.dropout, operations.DROPOUT)
 
-    config = load_config(job.dir / "easydp" / "config.yaml")
+    config = load_config(job.easydp_dir / "config.yaml")
     config.run.dir = str(job.dir / "profiled")
     recipe = locate(config.recipe["_target_"])(config)
     profiled = Profile(job)

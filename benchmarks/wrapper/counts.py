@@ -5,18 +5,18 @@ Wrap the model inside `fake_group(1024)`, and give it to `count_step` there.
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch._ops import OpOverload
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.wrapper.dispatch import Watcher, is_collective, tensors, written
+from easydp._torch.fake import fake_group
+
+__all__ = ["Counts", "count_step", "fake_group"]
 
 
 @dataclass(frozen=True)
@@ -25,21 +25,6 @@ class Counts:
     operations: int  # dispatched, collectives included
     python_calls: int  # made from Python, to functions in Python or C
     updated_elements: int  # of weights, by this rank's optimizer
-
-
-@contextmanager
-def fake_group(world_size: int) -> Iterator[None]:
-    """A default process group whose collectives return at once, with values that mean nothing.
-
-    This process is its rank 0. A fake broadcast fills nothing, so any other would start from uninitialised memory.
-    """
-    hook = sys.excepthook  # joining a group wraps it, to print the rank
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-        sys.excepthook = hook
 
 
 def count_step(model: nn.Module, step: Callable[[], object], warmup: int = 2) -> Counts:
