@@ -40,7 +40,8 @@ def describe_loop(config: Config, loader: Loader, optimizer: HookedOptimizer, st
         batch += f"; {count(idle, 'rank')} will idle for a pass (see train.micro_batch_size)"
 
     name = config.optimizer["_target_"].rpartition(".")[2]
-    if optimizer.updates_at_once:
+    gathers_first = config.parallel.shard == "full" and ranks.world_size > 1 and optimizer.needs_whole_matrices
+    if optimizer.updates_at_once and not gathers_first:
         update = "no clipping, so each bucket is updated during backward"
     elif train.clip_norm is None:
         update = "no clipping, updated after backward"

@@ -82,7 +82,7 @@ def launch(config: Config) -> Path:
     from easydp.cluster.local import run_ranks
 
     try:
-        run_ranks(folder, device_type, nproc, cpu_tuning=config.fast.cpu_tuning)
+        run_ranks(folder, device_type, nproc, config.fast.cpu_tuning, budgeted=config.memory.budget is not None)
     except BaseException as error:
         interrupted = error.interrupted if isinstance(error, RunFailed) else isinstance(error, KeyboardInterrupt)
         run_folder.record_end(folder, "interrupted" if interrupted else "failed", nproc)

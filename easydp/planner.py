@@ -49,15 +49,17 @@ def plan_run(config: Config, device: str, left_open: set[str], budget: int | Non
     recipe.datasets()
     hardware = Hardware.for_run(config, device, process_bytes())
 
-    with tracing(hardware) as trace, explained():
-        torch.manual_seed(config.train.seed)
-        module = recipe.model(torch.device("cpu"))
-        trace.mode.replace_weights(module)
-        estimate = _Estimates(recipe, trace, module).estimate
+    start = layout_of(config)
+    with tracing(hardware) as trace:
+        with explained():
+            torch.manual_seed(config.train.seed)
+            module = recipe.model(torch.device("cpu"))
+            trace.mode.replace_weights(module)
+        blocks = count_blocks(module, config.memory.blocks, start)
+        estimate = explained()(_Estimates(recipe, trace, module).estimate)
         if budget is None:
-            return estimate(layout_of(config))
-        blocks = count_blocks(module, config.memory.blocks)
-        choices = search.Choices.of(layout_of(config), left_open, search.even_sizes(batch_size, ranks), ranks, blocks)
+            return estimate(start)
+        choices = search.Choices.of(start, left_open, search.even_sizes(batch_size, ranks), ranks, blocks)
         return search.fit(estimate, choices, budget, KEYS, _HINTS)
 
 

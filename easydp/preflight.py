@@ -34,7 +34,7 @@ def make_plan(process: Apart, asked: Config, config: Config, device_type: str) -
     from easydp.planner import plan_run
 
     required = asked.memory.budget is not None or config.run.dry_run
-    budget = _budget(config, device_type)
+    budget = budget_for(config, device_type)
     process.send(partial(plan_run, config, device_type, open_fields(asked), budget))
     try:
         plan = _wait(process, None if required or budget else _SECONDS_TO_INFORM)
@@ -51,7 +51,8 @@ def make_plan(process: Apart, asked: Config, config: Config, device_type: str) -
     return plan
 
 
-def _budget(config: Config, device_type: str) -> int | None:
+def budget_for(config: Config, device_type: str) -> int | None:
+    """The user's, or else the GPUs' own. It warns of GPUs that others are using."""
     budget = None if config.memory.budget is None else parse_size(config.memory.budget, "memory.budget")
     if device_type != "cuda" or not has_gpus():
         return budget

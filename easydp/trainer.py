@@ -190,7 +190,7 @@ class Trainer:
         return {}
 
     def _autocast(self) -> torch.autocast:
-        return precision.autocast(self.config.train.precision, self.ranks.device)
+        return precision.autocast(self.config.train.precision, self.ranks.device, self.config.parallel.shard != "full")
 
     def _report(self, records: list[Record]) -> None:
         self._divergence.observe(records)

@@ -41,6 +41,8 @@ def one_rank(ranks):
         (["train.micro_batch_size=6", "train.clip_norm=null"], 2, ["train.step_in_backward=false"]),
         (["train.micro_batch_size=4"], 2, ["parallel.shard=full"]),  # a filler follows a real pass
         (["train.micro_batch_size=6", "train.clip_norm=null"], 3, ["parallel.shard=full"]),  # only fillers
+        (["train.micro_batch_size=4"], 2, ["parallel.shard=full", "memory.recompute=full"]),
+        (["train.micro_batch_size=6", "train.clip_norm=null"], 2, ["memory.recompute=selective"]),
         (["train.micro_batch_size=6", "optimizer=muon"], 2, []),
         (["train.micro_batch_size=6", "optimizer=muon"], 2, ["parallel.shard=full"]),
     ],

@@ -117,8 +117,9 @@ def _record_path(folder: Path, rank: int) -> Path:
     return log_path(folder, rank).with_suffix(".error.json")
 
 
-def last_frames(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
+def last_frames(error: BaseException, hidden: tuple[str, ...] = ()) -> str:
+    """`hidden` holds the starts of the paths of files to leave out."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(hidden)]
     # torch's own frames, such as Module.__call__, would crowd out the line that made the call.
     callers = [frame for frame in frames[:-1] if "torch" not in Path(frame.filename).parts[:-1]]
     lines = [

@@ -9,13 +9,10 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
 
 from easydp.cluster.failures import death
 from easydp.cluster.orphans import die_with
 from easydp.errors import UsageError
-
-T = TypeVar("T")
 
 
 class CannotPlan(UsageError):

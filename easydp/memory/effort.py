@@ -11,10 +11,13 @@ from easydp._torch import fake
 from easydp._torch.fake import OpOverload
 from easydp.memory.fake import tensors_in
 from easydp.memory.hardware import Hardware, Speeds
+from easydp.memory.plan import Layout
 
 # Bytes that a rank sends for each byte of a collective's whole buffer, times ranks / (ranks - 1), as in a ring.
 _RING_TURNS = {"allreduce_": 2, "all_reduce": 2, "_allgather_base_": 1, "_reduce_scatter_base_": 1}
 _RING_TURNS |= {"all_gather_into_tensor": 1, "broadcast_": 1, "reduce_": 1}
+
+_MORE_PYTHON = {"none": 0, "selective": 2, "full": 1}  # for each operation of a recomputed block, as a share
 
 
 @dataclass
@@ -32,9 +35,10 @@ class Effort:
         """With a batch of `scale` times the cost."""
         return Effort(self.flops * scale, self.batch_seconds * scale, self.model_seconds, self.operations, self.sent)
 
-    def seconds(self, hardware: Hardware) -> float:
+    def seconds(self, hardware: Hardware, layout: Layout) -> float:
         """A GPU works while the host queues what comes next; a CPU does both in turn."""
         work, host = self.batch_seconds + self.model_seconds, self.operations * hardware.speeds.operation
+        host *= 1 if hardware.compiled else 1 + layout.recompute_fraction * _MORE_PYTHON[layout.recompute]
         return (max(work, host) if hardware.device == "cuda" else work + host) + self.sent / hardware.speeds.link
 
     def add(self, op: OpOverload, args: tuple, kwargs: dict, result: Any, speeds: Speeds, of_batch: bool) -> None:

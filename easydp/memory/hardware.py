@@ -29,7 +29,10 @@ _TRAINING_CODE = 64 * MIB  # what a CPU rank's kernels, threads and sockets add 
 _COMPILER = 256 * MIB
 _WANDB = 48 * MIB
 _BARE_PROCESS = 256 * MIB  # Python and torch
-_UNUSABLE = {"cpu": 0.02, "cuda": 0.05}  # the allocator's gaps, as a share of the tensors
+_GAPS = {"caching": 0.05, "heap": 0.2, "mapped": 0.02}  # between an allocator's blocks, as a share of the tensors
+
+MAPPED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""For a CPU rank with a budget: glibc then gives a freed tensor back at once. A heap's gaps cannot be foreseen."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,19 @@ class Hardware:
     device: str  # "cpu" or "cuda"
     ranks: int
     process_bytes: int = 0  # of a CPU rank before it holds a model
+    mapped: bool = False  # it runs with MAPPED_ALLOCATOR
+    compiled: bool = False
 
     @classmethod
     def for_run(cls, config: Config, device: str, process_bytes: int) -> "Hardware":
         extra = _COMPILER * config.train.compile + _WANDB * (config.logger.name == "wandb")
-        return cls(device, config.launch.nproc or 1, process_bytes + extra)
+        return cls(
+            device,
+            config.launch.nproc or 1,
+            process_bytes + extra,
+            config.memory.budget is not None,
+            config.train.compile,
+        )
 
     @property
     def speeds(self) -> Speeds:
@@ -53,10 +64,8 @@ class Hardware:
 
     def overhead(self, tensor_bytes: int) -> int:
         if self.device == "cuda":
-            fixed = _CUDA_CONTEXT + _NCCL * (self.ranks > 1)
-        else:
-            fixed = self.process_bytes + _TRAINING_CODE
-        return fixed + int(_UNUSABLE[self.device] * tensor_bytes)
+            return _CUDA_CONTEXT + _NCCL * (self.ranks > 1) + int(_GAPS["caching"] * tensor_bytes)
+        return self.process_bytes + _TRAINING_CODE + int(_GAPS["mapped" if self.mapped else "heap"] * tensor_bytes)
 
 
 def process_bytes(model: nn.Module | None = None) -> int:

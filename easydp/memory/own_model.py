@@ -123,7 +123,9 @@ class _Job:
     def plan(self, start: Layout, left_open: set[str], sizes: Sequence[int | None], budget: int | None) -> Plan:
         if budget is None:
             return self.estimate(start)
-        choices = search.Choices.of(start, left_open, sizes, self.hardware.ranks, count_blocks(self.model, self.blocks))
+        choices = search.Choices.of(
+            start, left_open, sizes, self.hardware.ranks, count_blocks(self.model, self.blocks, start)
+        )
         return search.fit(self.estimate, choices, budget, _KEYS, _HINTS)
 
     def estimate(self, layout: Layout) -> Plan:

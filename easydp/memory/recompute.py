@@ -6,8 +6,8 @@ FSDP2's among them, stay outside what is recomputed.
 
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from numbers import Real
 from types import MethodType
@@ -131,7 +131,9 @@ class _Setting:
             with shelf.hooks() if shelf else nullcontext():
                 return function(*args, **kwargs)
         call = Call(self.label, function, self.habits)
-        return call.first_pass(modules, modules if whole else (), arguments, self.policy == "selective", shelf, outer)
+        selective = self.policy == "selective"
+        with _casts_dropped():
+            return call.first_pass(modules, modules if whole else (), arguments, selective, shelf, outer)
 
     def _traced(self, function: Callable[..., Any], modules: Sequence[nn.Module], whole: bool, arguments: Any) -> Any:
         """The compiler takes torch's checkpoint as a mark, and puts the second pass into the backward graph."""
@@ -219,6 +221,17 @@ class _RunsForward(_Forward):
                 input = setting.run(partial(_chain, run), run, False, (input,), {})
             done = stop
         return _chain(layers[done:], input)
+
+
+@contextmanager
+def _casts_dropped() -> Iterator[None]:
+    """Autocast would keep a half-precision copy of every block's weights until the forward pass ends."""
+    enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(enabled)
 
 
 def _chain(layers: Sequence[nn.Module], value: Any) -> Any:

@@ -185,7 +185,7 @@ def _advice(
         return f"{' '.join(_typed(change, keys))} would need {show_size(peak)}{enough}"
 
     tried = sorted(((peak_with(change), change) for change in _leaner_changes(plan, blocks)), key=lambda pair: pair[0])
-    helpful = [(peak, change) for peak, change in tried if peak < _WORTH_A_TRACE * plan.peak_memory_bytes]
+    helpful = [(peak, change) for peak, change in tried if plan.peak_memory_bytes - peak > plan.tensor_bytes / 100]
     advice = [line(change, peak) for peak, change in helpful]
     if len(helpful) > 1 and helpful[0][0] > (plan.budget_bytes or 0):
         together = {name: value for _, change in helpful[::-1] for name, value in change.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,18 +74,19 @@ def tracing(hardware: Hardware) -> Iterator["Trace"]:
 def explained() -> Iterator[None]:
     try:
         yield
-    except UsageError:
-        raise
+    except UsageError as error:
+        raise CannotPlan(str(error)) from error
     except Exception as error:
-        raise CannotPlan(f"The step failed while it was traced on fake CPU tensors:\n{last_frames(error)}") from error
+        frames = last_frames(error, hidden=(str(Path(__file__).parent), str(Path(torch.__file__).parent)))
+        raise CannotPlan(f"The step failed while it was traced on fake CPU tensors:\n{frames}") from error
 
 
-def count_blocks(module: nn.Module, blocks: Any) -> int:
-    """Of those that could be recomputed. A model may have none, unless the user named some."""
+def count_blocks(module: nn.Module, blocks: Any, layout: Layout) -> int:
+    """Of those that could be recomputed. A model may have none, unless the user has asked for something of them."""
     try:
         return len(find_blocks(module, blocks))
     except UsageError:
-        if blocks is not None:
+        if blocks is not None or layout.recompute != "none" or layout.offload:
             raise
         return 0
 
@@ -185,7 +187,7 @@ class Trace:
             usage.host if layout.offload else 0,
             round(effort.flops),
             round(effort.sent),
-            effort.seconds(hardware),
+            effort.seconds(hardware, layout),
             notes=notes,
         )
 

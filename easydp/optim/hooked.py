@@ -52,6 +52,7 @@ class HookedOptimizer(Optimizer):
         """After `step()`, the norm of the averaged gradient before clipping, on the device."""
 
         self._engines = [Engine(part) for part in parts_of(optimizer)]
+        self.needs_whole_matrices = not all(engine.elementwise for engine in self._engines)
         self._hooked = sharded or in_backward
         for engine in self._engines if self._hooked else ():
             engine.check_divisible(reducer.ranks.device)

@@ -35,6 +35,8 @@ def resolve_shard_size(ranks: Ranks, shard_size: int | str | None) -> int:
 def mesh_for(ranks: Ranks, shard_size: int) -> DeviceMesh:
     """Kept, since each new mesh of two dimensions opens new connections."""
     assert dist.group.WORLD is not None
+    if dist.group.WORLD not in _meshes:  # a mesh keeps its group alive, destroyed or not
+        _meshes.clear()
     made = _meshes.setdefault(dist.group.WORLD, {})
     if shard_size not in made:
         sizes = {"replicate": ranks.world_size // shard_size} if shard_size < ranks.world_size else {}
