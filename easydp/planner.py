@@ -54,6 +54,8 @@ def plan_run(config: Config, device: str, left_open: set[str], budget: int | Non
         with explained():
             torch.manual_seed(config.train.seed)
             module = recipe.model(torch.device("cpu"))
+            trace.mark_weights(module)
+            trace.ledger.keep_as_floor()  # building the model, and whatever the recipe tries on it
             trace.mode.replace_weights(module)
         blocks = count_blocks(module, config.memory.blocks, start)
         estimate = explained()(_Estimates(recipe, trace, module).estimate)
@@ -94,7 +96,7 @@ class _Estimates:
         # The export, which under full sharding gathers the whole model in the host's memory.
         with trace.phase("the export"), trace.on_host(trace.hardware.device == "cuda"):
             if layout.shard == "full":
-                trainer.model.unwrap()
+                trace.mark_weights(trainer.model.unwrap())
         plan = trace.plan(layout, passes, self._module, effort)
         trainer.model.unwrap()
         trace.mode.replace_weights(self._module)

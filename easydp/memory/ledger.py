@@ -56,6 +56,7 @@ class Ledger:
         self.phase = "start-up"
         self._granule = granule  # the allocator rounds up to it
         self._live: dict[int, tuple[Block, weakref.ref]] = {}
+        self._floor: Usage | None = None
         self._changes: list[tuple[Block, int, str]] = []
 
     def add(self, tensor: Tensor, use: Use, size: int | None = None) -> Block:
@@ -111,6 +112,10 @@ class Ledger:
         rest = [change for change in later if change[0] not in kept]
         self._changes[moment : moment + len(later)] = [*((block, block.size, phase) for block in kept), *rest]
 
+    def keep_as_floor(self) -> None:
+        """The peak so far holds after a restart too."""
+        self._floor = self.usage()
+
     def usage(self) -> Usage:
         now = dict.fromkeys([*PARTS.values(), "host"], 0)
         most, at_peak, total, peak, when = dict(now), dict(now), 0, 0, self.phase
@@ -123,7 +128,9 @@ class Ledger:
                 peak, at_peak, when = total, dict(now), phase
         del at_peak["host"]
         host = most.pop("host")
-        return Usage(at_peak, most, when, host)
+        if (floor := self._floor) and sum(floor.at_peak.values()) > peak:
+            at_peak, when = floor.at_peak, floor.phase
+        return Usage(at_peak, {part: max(most[part], at_peak[part]) for part in most}, when, host)
 
     def _free(self, key: int) -> None:
         block, _ = self._live.pop(key)

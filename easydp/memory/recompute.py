@@ -7,7 +7,7 @@ FSDP2's among them, stay outside what is recomputed.
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from numbers import Real
 from types import MethodType
@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from easydp._torch import checkpoint as internals
@@ -29,6 +30,7 @@ from easydp.memory.replay import Call, Habits
 __all__ = ["POLICIES", "RecomputeError", "find_blocks", "recompute", "recomputed"]
 
 POLICIES = ("none", "selective", "full")
+CACHED_CASTS = 2**22  # elements
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -59,8 +61,8 @@ def recompute(
         internals.remove_pre_hook(module, _without_cache)
         if isinstance(forward := vars(module).get("forward"), _Forward):
             forward.remove(module)
-    for name, block in chosen.items():
-        setting = _Setting(name, type(block).__name__, policy, offload)
+    for (name, block), drops_casts in zip(chosen.items(), _drops_casts(list(chosen.values())), strict=True):
+        setting = _Setting(name, type(block).__name__, policy, offload, drops_casts)
         if isinstance(block, Run):
             parent, start, stop = block.place
             runs = forward if isinstance(forward := vars(parent).get("forward"), _RunsForward) else _RunsForward(parent)
@@ -87,6 +89,20 @@ def _check(policy: object, fraction: object, offload: object) -> None:
         raise UsageError(f"offload={offload!r} must be True or False.")
 
 
+def _drops_casts(blocks: Sequence[nn.Module]) -> Iterator[bool]:
+    """Before which blocks autocast's cache is emptied, or it would end up with a copy of every weight.
+
+    Two uses of one copy sum their gradients in half precision, and of two copies in full. So the cache is left alone
+    while it is small, or holds a weight of a later block.
+    """
+    last_use = {p: i for i, block in enumerate(blocks) for p in block.parameters()}
+    cached: set[nn.Parameter] = set()
+    for i, block in enumerate(blocks):
+        drops = sum(p.numel() for p in cached if not is_lazy(p)) > CACHED_CASTS and all(last_use[p] < i for p in cached)
+        cached = set(block.parameters()) if drops else cached.union(block.parameters())
+        yield drops
+
+
 def _settings(model: nn.Module) -> dict[str, "_Setting"]:
     found = {}
     for name, module in model.named_modules():
@@ -101,9 +117,9 @@ def _settings(model: nn.Module) -> dict[str, "_Setting"]:
 class _Setting:
     """How one block runs."""
 
-    def __init__(self, name: str, kind: str, policy: str, offload: bool) -> None:
+    def __init__(self, name: str, kind: str, policy: str, offload: bool, drops_casts: bool) -> None:
         self.label = f"block {name} ({kind})"
-        self.policy, self.offload, self.habits = policy, offload, Habits()
+        self.policy, self.offload, self.drops_casts, self.habits = policy, offload, drops_casts, Habits()
 
     def run(self, function: Callable[..., Any], modules: Sequence[nn.Module], whole: bool, *arguments: Any) -> Any:
         """`whole`: `function` is the forward of the one module, and does not call the modules with their hooks."""
@@ -131,9 +147,9 @@ class _Setting:
             with shelf.hooks() if shelf else nullcontext():
                 return function(*args, **kwargs)
         call = Call(self.label, function, self.habits)
-        selective = self.policy == "selective"
-        with _casts_dropped():
-            return call.first_pass(modules, modules if whole else (), arguments, selective, shelf, outer)
+        if self.drops_casts:
+            torch.clear_autocast_cache()
+        return call.first_pass(modules, modules if whole else (), arguments, self.policy == "selective", shelf, outer)
 
     def _traced(self, function: Callable[..., Any], modules: Sequence[nn.Module], whole: bool, arguments: Any) -> Any:
         """The compiler takes torch's checkpoint as a mark, and puts the second pass into the backward graph."""
@@ -221,17 +237,6 @@ class _RunsForward(_Forward):
                 input = setting.run(partial(_chain, run), run, False, (input,), {})
             done = stop
         return _chain(layers[done:], input)
-
-
-@contextmanager
-def _casts_dropped() -> Iterator[None]:
-    """Autocast would keep a half-precision copy of every block's weights until the forward pass ends."""
-    enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(enabled)
 
 
 def _chain(layers: Sequence[nn.Module], value: Any) -> Any:
