@@ -87,6 +87,7 @@ def launch(config: Config) -> Path:
         interrupted = error.interrupted if isinstance(error, RunFailed) else isinstance(error, KeyboardInterrupt)
         run_folder.record_end(folder, "interrupted" if interrupted else "failed", nproc)
         raise
+    preflight.check_outcome(folder, plan)
     return folder
 
 

@@ -6,7 +6,6 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 from math import ceil
-from typing import Any
 
 import numpy as np
 import torch
@@ -91,7 +90,7 @@ class _Estimates:
         effort = self._train(trainer, training, passes) if training else Effort()
         if evaluation:
             with trace.phase("evaluation"), trace.holding(evaluation.batches[0], passes):
-                trainer.evaluate_on(iter([_work(evaluation.batches)]))
+                trainer.evaluate_on([_work(evaluation.batches)])
 
         # The export, which under full sharding gathers the whole model in the host's memory.
         with trace.phase("the export"), trace.on_host(trace.hardware.device == "cuda"):
@@ -128,11 +127,12 @@ class _Estimates:
 
 
 def _work(batches: list[Batch]) -> Work:
-    counts: Any = [sum(batch.items for batch in batches), sum(batch.tokens for batch in batches), len(batches)]
+    counts = [sum(batch.items for batch in batches), sum(batch.tokens for batch in batches), len(batches)]
     return Work(batches, [0] * len(batches), torch.tensor(counts))
 
 
 def _notes(config: Config, training: Costliest | None) -> Iterator[str]:
+    yield f"For {config.train.precision}, and {count(config.train.batch_size or 0, 'row')} a step over all ranks."
     if training and training.is_bound:
         yield (
             "This is an upper bound. The run is too long to look through, so the plan is for a micro-batch of the "
@@ -140,6 +140,6 @@ def _notes(config: Config, training: Costliest | None) -> Iterator[str]:
         )
     elif training:
         size = f"{count(len(training.rows), 'row')}, {count(training.batches[0].tokens, 'token')}"
-        yield f"For the run's costliest micro-batch: {size}."
+        yield f"The run's costliest micro-batch has {size}."
     if config.train.compile:
         yield "The step was traced without compiling, which usually lowers the activations."

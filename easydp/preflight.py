@@ -1,9 +1,11 @@
 """The launcher's side of the memory plan: which budget holds, and what a plan that fails or does not fit means."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from easydp.cluster.cards import card_budget, other_users
 from easydp.cluster.devices import has_gpus
@@ -12,7 +14,7 @@ from easydp.errors import UsageError
 from easydp.memory.apart import Apart, CannotPlan, apart
 from easydp.memory.plan import Plan
 from easydp.memory.settings import open_fields, set_layout
-from easydp.memory.sizes import parse_size
+from easydp.memory.sizes import parse_size, show_size
 
 _QUIET_SECONDS = 15
 _SECONDS_TO_INFORM = 60  # that a run waits for a plan which chooses nothing
@@ -49,6 +51,17 @@ def make_plan(process: Apart, asked: Config, config: Config, device_type: str) -
             raise UsageError(f"The run does not fit in memory.budget={asked.memory.budget}.\n{plan}")
         _warn(f"the run will probably not fit on these GPUs. It starts with the smallest layout.\n{plan}")
     return plan
+
+
+def check_outcome(folder: Path, plan: Plan | None) -> None:
+    """After a run that finished: a plan can be wrong, and must not be so in silence."""
+    if plan is None or plan.budget_bytes is None:
+        return
+    if (peak := json.loads((folder / "summary.json").read_text())["peak_memory_bytes"]) > plan.budget_bytes:
+        _warn(
+            f"a rank took {show_size(peak)}, which is above the budget of {show_size(plan.budget_bytes)}. The plan "
+            f"expected {show_size(plan.peak_memory_bytes)}: lower memory.budget by the difference."
+        )
 
 
 def budget_for(config: Config, device_type: str) -> int | None:

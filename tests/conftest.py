@@ -22,7 +22,17 @@ with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # CI hands out whole files, in this order. The longest go first and the shortest last, so its processes end together.
-FIRST = ("parallel", "trainer", "memory_command", "launch_ranks", "install", "examples", "spawn", "benchmarks", "launch")
+FIRST = (
+    "parallel",
+    "trainer",
+    "memory_command",
+    "launch_ranks",
+    "install",
+    "examples",
+    "spawn",
+    "benchmarks",
+    "launch",
+)
 LAST = ("optimizers", "fast", "wandb", "testing", "settings", "tokens", "text", "order", "gpus", "callbacks")
 
 

@@ -167,16 +167,24 @@ def test_a_budget_chooses_only_what_was_left_open():
 
 
 def test_what_does_not_fit_says_what_would_help():
-    plan = planned("train.micro_batch_size=32", "parallel.shard=none", "memory.recompute=none", budget=GIB)
+    plan = planned("train.micro_batch_size=32", "parallel.shard=none", "memory.recompute=none", budget=3 * GIB // 2)
     assert not plan.fits and plan.layout == Layout(32, "none", "none", 1.0, False, True)
     for part in (
-        "above the budget of 1.00 GiB",
+        "above the budget of 1.50 GiB",
         "activations",
         "runtime overhead",
         "train.micro_batch_size=1 would need",
         "memory.budget=1",
     ):
         assert part in str(plan)
+
+
+def test_a_run_that_ended_above_its_budget_says_so(tmp_path, capsys):
+    plan = replace(made_up_job(random.Random(0), 1, 1, [])(replace(START, micro_batch_size=1)), budget_bytes=2 * GIB)
+    for peak, warns in ((2 * GIB, False), (3 * GIB, True)):
+        (tmp_path / "summary.json").write_text(f'{{"peak_memory_bytes": {peak}}}')
+        preflight.check_outcome(tmp_path, plan)
+        assert ("took 3.00 GiB, which is above the budget" in capsys.readouterr().err) == warns
 
 
 def test_blocks_that_do_not_exist_are_refused_by_the_plan():

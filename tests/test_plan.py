@@ -1,6 +1,7 @@
 """`easydp.plan_memory` against what real ranks allocate, and for hardware that is not here."""
 
 import copy
+from functools import partial
 from itertools import product
 
 import pytest
@@ -14,7 +15,8 @@ import easydp
 from benchmarks.memory.allocator import allocator_peak
 from easydp.errors import UsageError
 from easydp.memory.hardware import resident_bytes
-from easydp.memory.plan import Plan
+from easydp.memory.plan import Layout, Plan
+from easydp.memory.trace import count_blocks
 
 GIB = 2**30
 
@@ -162,10 +164,70 @@ def test_shapes_may_follow_from_the_batch_but_not_from_the_weights():
         easydp.plan_memory(model, {"x": x, "keep": torch.arange(512) < kept}, device="cpu") for kept in (8, 512)
     )
     assert many.most["activations"] > few.most["activations"] + 504 * 64 * 4 / 2
-    assert "test_plan.py" in few.notes[0] and "given 0" in few.notes[0]
+    assert "test_plan.py" in few.notes[0] and "a fixed one" in few.notes[0]
     with pytest.raises(UsageError, match=r"(?s)test_plan\.py.*y\[y\[:, 0\] > 0.*depends on the weights' values"):
         easydp.plan_memory(model, x, device="cpu")
     assert not dist.is_initialized()
+
+
+def test_the_users_own_weights_are_out_of_reach_and_other_models_count():
+    model, teacher, batch = mlp(), mlp(depth=8), torch.randn(8, 64)
+    before = copy.deepcopy((model.state_dict(), teacher.state_dict()))
+    with pytest.raises(UsageError, match="reached the model itself"):
+        easydp.plan_memory(model, batch, loss=lambda _, x: model(x).sum())
+    with pytest.raises(UsageError, match="must use the parameters that it is given"):
+        easydp.plan_memory(model, batch, optimizer=lambda _: torch.optim.AdamW(model.parameters()))
+    with torch.no_grad():
+        plan = easydp.plan_memory(model, batch, lambda net, x: (net(x) - teacher(x)).sum(), device="cpu")
+    weights = [*model.parameters(), *teacher.parameters()]
+    assert plan.at_peak["weights"] == sum(p.nbytes for p in weights)
+    assert all(p.grad is None for p in weights)
+    torch.testing.assert_close((model.state_dict(), teacher.state_dict()), before, rtol=0, atol=0)
+
+
+def test_an_lstms_workspace_counts():
+    model, batch = nn.LSTM(64, 128, num_layers=2), torch.randn(100, 32, 64)
+    plan = easydp.plan_memory(model, batch, lambda net, x: net(x)[0].sum(), device="cpu")
+    with allocator_peak() as peak:
+        output = model(batch)
+    assert output[0].requires_grad
+    assert plan.most["activations"] == pytest.approx(peak.bytes, rel=0.15)
+    assert plan.flops == pytest.approx(6 * 3200 * sum(p.numel() for p in model.parameters()), rel=0.02)
+
+
+def test_a_gpu_plan_has_the_temporaries_of_list_wise_optimizers():
+    model = nn.Sequential(mlp(), nn.SyncBatchNorm(64))
+    default, listed = (
+        easydp.plan_memory(
+            model, torch.randn(2, 64), optimizer=partial(torch.optim.RMSprop, foreach=each), device="cuda"
+        )
+        for each in (None, True)
+    )
+    assert default.most == listed.most
+
+
+class Dropping(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = x if torch.rand([]) < 0.9 else layer(x)
+        return x
+
+
+def test_no_layer_is_dropped_and_no_file_is_damaged(tmp_path):
+    batch = torch.randn(8, 64)
+    assert easydp.plan_memory(Dropping(*mlp()), batch).flops == easydp.plan_memory(mlp(), batch).flops
+    with pytest.raises(UsageError, match="no values to save"):
+        easydp.plan_memory(mlp(), batch, lambda net, _: torch.save(net.state_dict(), tmp_path / "weights.pt"))
+    assert not (tmp_path / "weights.pt").exists()
+    with pytest.raises(UsageError, match="sparse=False"):
+        easydp.plan_memory(nn.Embedding(9, 4, sparse=True), torch.arange(3))
+
+
+def test_a_budget_leaves_the_models_own_checkpointing_alone():
+    model = language_model("bert")
+    for layer in model.bert.encoder.layer:
+        layer.gradient_checkpointing = True
+    assert count_blocks(model, None, Layout(None, "none", "none", 1.0, False, False)) == 0
 
 
 @pytest.mark.parametrize(
@@ -175,7 +237,7 @@ def test_shapes_may_follow_from_the_batch_but_not_from_the_weights():
         ({"ranks": 0}, "ranks=0 must be"),
         ({"budget": 80}, "budget=80 is not an amount"),
         ({"shard": "ful"}, "Did you mean full"),
-        ({"recompute": "some"}, "'some' must be"),
+        ({"recompute": "some"}, "recompute='some' is not one of"),
         ({"batch_size": 8}, "a function that makes a micro-batch"),
         ({"optimizer": torch.optim.SGD(mlp().parameters())}, "makes one from the parameters"),
         ({"loss": lambda model, batch: model(batch[:, :3]).sum()}, "failed while it was traced"),

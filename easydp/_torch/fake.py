@@ -156,6 +156,28 @@ def kernels_replaced(kernels: Mapping[tuple[str, str], Callable[..., Any]]) -> I
         yield
 
 
+@contextmanager
+def saving_refused() -> Iterator[None]:
+    """`torch.save` would fail on a fake tensor too, but only after it had opened the file, and so leave it damaged."""
+
+    def refuse(*_: object) -> None:
+        raise RuntimeError("torch.save was called, and a plan's tensors have no values to save")
+
+    with patch.object(torch.serialization, "_open_zipfile_writer", refuse):
+        yield
+
+
+@contextmanager
+def foreach_by_default() -> Iterator[None]:
+    """Optimizers take fake CPU tensors a list at a time, as they take CUDA's, with temporaries for the whole list."""
+    home = sys.modules["torch.optim.optimizer"]
+    with (
+        patch.object(home, "_foreach_supported_types", [*home._foreach_supported_types, FakeTensor]),
+        patch.object(home, "_get_foreach_kernels_supported_devices", lambda: ["cpu"]),
+    ):
+        yield
+
+
 def sdpa_flash(q: Tensor, k: Tensor, v: Tensor, p: float, causal: bool, scale: float | None) -> Tensor:
     return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, p, causal, scale=scale)[0]
 

@@ -1,16 +1,17 @@
 """Makes fake CPU tensors use memory as CUDA tensors do, so that planning for a GPU needs neither one nor its build.
 
-The two differ in what backward keeps: attention and dropout are fused on CUDA, and its autocast sends more
-operations to fp32.
+The two differ in what backward keeps: attention and dropout are fused on CUDA, its autocast sends more
+operations to fp32, and its optimizers work on whole lists.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from easydp._torch import fake
 
@@ -21,7 +22,8 @@ _IN_FP32 = (
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def applied() -> AbstractContextManager[None]:
+@contextmanager
+def applied() -> Iterator[None]:
     kernels: dict[tuple[str, str], Callable[..., Any]] = {
         ("scaled_dot_product_attention", "AutogradCPU"): _attention,
         ("dropout", "AutogradCPU"): _dropout,
@@ -31,7 +33,13 @@ def applied() -> AbstractContextManager[None]:
         kernels[name, "AutocastCPU"] = partial(
             _in_fp32, getattr(getattr(torch.ops.aten, packet), overload or "default")
         )
-    return fake.kernels_replaced(kernels)
+    with (
+        fake.kernels_replaced(kernels),
+        fake.foreach_by_default(),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # a plain LSTM keeps about what cuDNN's does
+        patch.object(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward),
+    ):
+        yield
 
 
 def _attention(

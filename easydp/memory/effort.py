@@ -72,6 +72,9 @@ def _flops(op: OpOverload, args: tuple, kwargs: dict[str, Any], result: Any) -> 
     name = fake.name_of(op)
     if name == "_linear_pointwise":
         return 2 * result.numel() * args[0].shape[-1]
+    if name.startswith("mkldnn_rnn_layer"):
+        steps = args[0].shape[0] * args[0].shape[1]
+        return (4 if name.endswith("backward") else 2) * steps * (args[1].numel() + args[2].numel())
     if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
         backward = name.endswith("backward")
         q, k = args[backward], args[backward + 1]

@@ -1,6 +1,7 @@
 """What to say when a rank runs out of memory all the same."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from math import ceil
 
 import torch
@@ -14,7 +15,14 @@ from easydp.memory.plan import LABELS, Plan
 from easydp.memory.sizes import show_size
 from easydp.parallel import rows
 
-_MESSAGES = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory", "Cannot allocate memory")
+_MESSAGES = (
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "out of memory",
+    "Cannot allocate",
+    "ALLOC_FAILED",
+)
 _REST = "all else"
 
 
@@ -28,6 +36,9 @@ def in_use(model: nn.Module | None, optimizer: Optimizer | None) -> dict[str, in
     """This rank's memory now, by the rows of `compare`."""
     if torch.cuda.is_initialized():
         used = {"total": torch.cuda.memory_reserved()}
+        with suppress(RuntimeError):  # the card's own figure also has the context, NCCL and other processes
+            free, total = torch.cuda.mem_get_info()
+            used = {"total": total - free}
     else:
         used = {"total": resident_bytes("VmHWM") or 0}
     if model is not None and optimizer is not None:

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from easydp._torch import fake
 from easydp._torch.fake import FakeTensor, OpOverload
+from easydp.errors import UsageError
 
 Observer = Callable[[OpOverload, tuple, dict[str, Any], Any], None]
 
@@ -43,15 +45,21 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 class WithoutMemory(fake.EagerMode):
-    """`observe` is told of each operation: its arguments and its result."""
+    """`observe` is told of each operation: its arguments and its result.
 
-    def __init__(self, observe: Observer) -> None:
+    `on_weight` is told of each real parameter, and answers whether it is older than the trace, as a teacher's in a
+    loss is. Such a one is left unchanged.
+    """
+
+    def __init__(self, observe: Observer, on_weight: Callable[[Tensor], bool]) -> None:
         super().__init__()
-        self.observe = observe
+        self.observe, self._on_weight = observe, on_weight
+        self.out_of_bounds: set[int] = set()  # the ids of parameters that the traced code must not reach
+        self._gradients = WeakTensorKeyDictionary()  # that real parameters had
         self.answer = False  # to a question about values that are not known; as a number, 0
-        self.guesses: dict[str, None] = {}  # the lines, outside torch and easydp, that were given it
+        self.guesses: dict[str, None] = {}  # the lines, outside torch and easydp, whose values were made up
         self._fakes = fake.Fakes()
-        self._overwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # real, but by unknown values
+        self._overwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # real, but not to be trusted
         self._layouts: dict[Any, Any] = {}
 
     def stand_in(self, tensor: Tensor) -> Tensor:
@@ -70,6 +78,11 @@ class WithoutMemory(fake.EagerMode):
             for name, p in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
                 setattr(owner, name, new[p])
 
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        for p, grad in self._gradients.items():
+            p.grad = grad
+
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if op is _DEVICE:
             return torch.device("meta") if args[0].fake_mode.in_kernel_invocation else args[0].fake_device
@@ -85,13 +98,21 @@ class WithoutMemory(fake.EagerMode):
     def _run(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
             return op(*args, **kwargs)
+        inputs = list(tensors_in((args, kwargs)))
+        for tensor in inputs:
+            if not isinstance(tensor, FakeTensor) and isinstance(tensor, nn.Parameter):
+                self._meet(tensor)
         if op.is_view or torch.Tag.inplace_view in op.tags:
             if op.is_view and isinstance(args[0], FakeTensor):
                 return self._fakes.view(op, args, kwargs)
             return op(*args, **kwargs)
-        inputs = list(tensors_in((args, kwargs)))
         if not all(map(self._known, inputs)):
             return self._unknown(op, args, kwargs)
+        if op is aten.rand.default and not any(
+            size > 1 for size in args[0]
+        ):  # as layer drop draws: no layer is skipped
+            self._note_guess()
+            return op(*args, **kwargs).fill_(0.99)
         if op.namespace in _COLLECTIVES or fake.written_names(op):
             return op(*args, **kwargs)
         try:
@@ -104,6 +125,16 @@ class WithoutMemory(fake.EagerMode):
         )
         return op(*args, **kwargs) if small else shaped
 
+    def _meet(self, weight: nn.Parameter) -> None:
+        if id(weight) in self.out_of_bounds:
+            raise UsageError(
+                "The step reached the model itself, and a plan runs a copy of it. Use the model that `loss` is given, "
+                "and plan before setting `forward` to a compiled or wrapped one."
+            )
+        if self._on_weight(weight):
+            self._gradients[weight] = weight.grad
+            self._overwritten.add(weight.untyped_storage())
+
     def _known(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, FakeTensor) and tensor.untyped_storage() not in self._overwritten
 
@@ -114,6 +145,10 @@ class WithoutMemory(fake.EagerMode):
             return args[0]
         if op is aten.index.Tensor:
             args = args[0], [part for index in args[1] for part in self._as_positions(index)]
+        if op is aten._sparse_coo_tensor_with_dims_and_tensors.default:
+            raise NeedsValues("sparse gradients cannot be traced: with sparse=False the plan is an upper bound")
+        if op is aten.mkldnn_rnn_layer.default:
+            return *self._faked(op, args, kwargs)[:3], self._fakes.empty([_lstm_workspace(*args)], [1], torch.uint8)
         if not (written := fake.written_names(op)):
             return self._faked(op, args, kwargs)
         named, returned = fake.by_name(op, args, kwargs), fake.returned_names(op)
@@ -130,11 +165,14 @@ class WithoutMemory(fake.EagerMode):
         return index.nonzero(as_tuple=True) if index is not None and is_mask else (index,)
 
     def _guess(self, dtype: torch.dtype) -> bool | float | int:
+        self._note_guess()
+        return self.answer if dtype == torch.bool else 0.0 if dtype.is_floating_point else 0
+
+    def _note_guess(self) -> None:
         frames = reversed(traceback.extract_stack())
         caller = next(frame for frame in frames if not _is_plumbing(frame.filename))
         if not caller.filename.startswith(_LIBRARIES):
             self.guesses[f"{caller.filename}:{caller.lineno}"] = None
-        return self.answer if dtype == torch.bool else 0.0 if dtype.is_floating_point else 0
 
     def _faked(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Blocks repeat the same operations on the same shapes, so the layout of a fresh result is remembered."""
@@ -166,6 +204,12 @@ class WithoutMemory(fake.EagerMode):
         if isinstance(layout, list | tuple):
             return type(layout)(self._rebuilt(each, like) for each in layout)
         return layout
+
+
+def _lstm_workspace(x: Tensor, _input_weight: Tensor, hidden_weight: Tensor, *_: object) -> int:
+    """The bytes of gates and states that oneDNN keeps for backward, which torch's shape rule gives as none."""
+    (steps, rows, width), hidden = x.shape, hidden_weight.shape[1]
+    return 4 * rows * (5 * steps * hidden + 2 * (steps + 1) * (3 * max(width, hidden) + 2 * hidden))
 
 
 def _shaped_like(args: tuple) -> Tensor | None:

@@ -41,6 +41,7 @@ class Block:
     phase: str  # in which it was made
     size: int = 0
     freed: bool = False
+    always: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,12 @@ class Ledger:
         for tensor in tensors:
             block = self.add(tensor, use)
             block.use = max(block.use, use)
+
+    def add_from_start(self, tensor: Tensor, use: Use) -> bool:
+        """Memory that has not been counted yet was there all along. Returns whether that is so."""
+        if older := self.block_of(tensor.untyped_storage()) is None:
+            self.add(tensor, use).always = True
+        return older
 
     def mark_made_in(self, phase: str, use: Use) -> None:
         for block, _ in list(self._live.values()):
@@ -119,7 +126,7 @@ class Ledger:
     def usage(self) -> Usage:
         now = dict.fromkeys([*PARTS.values(), "host"], 0)
         most, at_peak, total, peak, when = dict(now), dict(now), 0, 0, self.phase
-        for block, change, phase in list(self._changes):
+        for block, change, phase in sorted(self._changes, key=lambda each: not (each[0].always and each[1] > 0)):
             part = PARTS.get(block.use, "host")
             now[part] += change
             most[part] = max(most[part], now[part])

@@ -19,7 +19,7 @@ from easydp.memory import search
 from easydp.memory.apart import apart
 from easydp.memory.hardware import Hardware, process_bytes
 from easydp.memory.plan import Layout, Plan
-from easydp.memory.recompute import recompute, recomputed
+from easydp.memory.recompute import POLICIES, recompute, recomputed
 from easydp.memory.sizes import parse_size
 from easydp.memory.trace import TRACED_PASSES, count_blocks, explained, tracing
 from easydp.nested import map_tensors, to_device
@@ -41,7 +41,7 @@ def plan_memory(
     loss: Callable[[nn.Module, Any], Tensor] | None = None,
     optimizer: Callable[[Any], Optimizer | Sequence[Optimizer]] = torch.optim.AdamW,
     *,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     ranks: int = 1,
     budget: str | int | None = None,
     batch_size: int | None = None,
@@ -70,7 +70,9 @@ def plan_memory(
 
     The rest are the arguments of `EasyDataParallel`, `prepare_optimizer` and `easydp.recompute`.
     """
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = str(device or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")[0]
+    shard = shard or ("full" if shard_size else None)
+    _check_recompute(recompute, recompute_fraction)
     _check(model, batch, optimizer, device, ranks, batch_size, micro_batch_size, precision)
     limit = None if budget is None else parse_size(budget, "budget")
     given = {"micro_batch_size": micro_batch_size, "shard": shard, "recompute": recompute}
@@ -94,11 +96,12 @@ def plan_memory(
     hardware = Hardware(device, ranks, process_bytes(model) if device == "cpu" else 0)
     job = _Job(
         _outline(model), batch, loss or _default_loss, optimizer, hardware, options, batch_size,
-        blocks, start if kept else None, clip_norm, precision,
+        blocks, start if kept else None, clip_norm, precision, set(map(id, model.parameters())),
     )  # fmt: skip
     work = partial(job.plan, start, left_open, sizes, limit)
     if not dist.is_initialized():
         return work()
+    job.originals = set()  # whatever reaches them there reaches copies
     with apart(__name__, {}) as process:  # the trace needs a process group of its own
         process.send(work)
         plan = process.result()
@@ -119,6 +122,7 @@ class _Job:
     as_set: Layout | None  # one whose recomputation the model already has
     clip_norm: float | None
     precision: str
+    originals: set[int]  # the ids of the user's own parameters
 
     def plan(self, start: Layout, left_open: set[str], sizes: Sequence[int | None], budget: int | None) -> Plan:
         if budget is None:
@@ -132,8 +136,9 @@ class _Job:
         rows, batch, passes = layout.micro_batch_size, self.batch, 1
         if rows and self.batch_size:
             batch, passes = batch(rows), ceil(ceil(self.batch_size / rows) / self.hardware.ranks)
-        batch = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), batch)
+        batch = map_tensors(_on_cpu, batch)
         with tracing(self.hardware) as trace, explained():
+            trace.mode.out_of_bounds = self.originals
             module = _copied(self.model, trace.mode.stand_in)
             if self.as_set is None or _recomputation(layout) != _recomputation(self.as_set):
                 policy, fraction, offload = _recomputation(layout)
@@ -146,7 +151,7 @@ class _Job:
             )
             scaler = precisions.loss_scaler(self.precision, model.ranks.device)
             optimizer = model.prepare_optimizer(
-                self.optimizer([p for p in model.parameters() if p.requires_grad]),
+                self._optimizer_for(model),
                 in_backward=layout.in_backward,
                 clip_norm=self.clip_norm,
                 scaler=scaler,
@@ -167,12 +172,28 @@ class _Job:
                 effort = trace.step(step, model, optimizer, passes)
             return trace.plan(layout, passes, module, effort)
 
+    def _optimizer_for(self, model: nn.Module) -> Any:
+        made = self.optimizer([p for p in model.parameters() if p.requires_grad])
+        parts = made if isinstance(made, list | tuple) else [made]
+        held = {p for part in parts for group in getattr(part, "param_groups", ()) for p in group["params"]}
+        if not held <= set(model.parameters()):
+            raise UsageError(
+                "optimizer= must use the parameters that it is given: they are those of a copy of the model."
+            )
+        return made
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+
 
 def _recomputation(layout: Layout) -> tuple[str, float, bool]:
     return layout.recompute, layout.recompute_fraction, layout.offload
 
 
 def _default_loss(model: nn.Module, batch: Any) -> Tensor:
+    if isinstance(batch, list | tuple):
+        raise UsageError("For a batch of several parts, say how they are used: loss=lambda model, batch: ...")
     output = model(**batch) if hasattr(batch, "keys") else model(batch)
     loss = output.get("loss") if hasattr(output, "get") else getattr(output, "loss", output)
     if not isinstance(loss, Tensor):
@@ -205,6 +226,13 @@ def _copied(model: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> nn.Module
                     to_device(tensor.detach(), torch.device("cpu")).clone() if known else stand_in(tensor)
                 )
     return copy.deepcopy(model, memo)
+
+
+def _check_recompute(policy: object, fraction: object) -> None:
+    if policy is not None and policy not in POLICIES:
+        raise UsageError(f"recompute={policy!r} is not one of {POLICIES}.{suggest(str(policy), POLICIES)}")
+    if fraction is not None and not (isinstance(fraction, int | float) and 0 <= fraction <= 1):
+        raise UsageError(f"recompute_fraction={fraction!r} must be a share of the blocks, from 0 to 1.")
 
 
 def _check(

@@ -52,7 +52,7 @@ def recompute(
     wanted = bool(fraction) and (policy != "none" or offload)
     found = find_blocks(inner, blocks) if wanted or blocks is not None else {}
     chosen = dict(list(found.items())[: max(round(fraction * len(found)), 1)]) if wanted else {}
-    if policy != "none" and any(map(_checkpoints_itself, chosen.values())):
+    if policy != "none" and any(map(checkpoints_itself, chosen.values())):
         raise UsageError(
             "The model's own gradient checkpointing is on, and its blocks would be recomputed twice: "
             "call model.gradient_checkpointing_disable() first."
@@ -143,7 +143,7 @@ class _Setting:
         if not internals.can_hook_saving() or (not self.habits.passes and _is_uninitialized(modules)):
             return function(*args, **kwargs)
         shelf = Shelf(modules) if self.offload else None
-        if self.policy == "none" or _checkpoints_itself(modules[0]):
+        if self.policy == "none" or checkpoints_itself(modules[0]):
             with shelf.hooks() if shelf else nullcontext():
                 return function(*args, **kwargs)
         call = Call(self.label, function, self.habits)
@@ -154,7 +154,7 @@ class _Setting:
     def _traced(self, function: Callable[..., Any], modules: Sequence[nn.Module], whole: bool, arguments: Any) -> Any:
         """The compiler takes torch's checkpoint as a mark, and puts the second pass into the backward graph."""
         args, kwargs = arguments
-        if self.policy == "none" or _checkpoints_itself(modules[0]):
+        if self.policy == "none" or checkpoints_itself(modules[0]):
             return function(*args, **kwargs)
 
         def block() -> Any:
@@ -271,7 +271,7 @@ def _is_uninitialized(modules: Sequence[nn.Module]) -> bool:
     return any(each.has_uninitialized_params() for each in lazy)
 
 
-def _checkpoints_itself(block: nn.Module) -> bool:
+def checkpoints_itself(block: nn.Module) -> bool:
     return getattr(block, "gradient_checkpointing", False) is True
 
 

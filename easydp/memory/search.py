@@ -177,12 +177,16 @@ def _leaner_changes(plan: Plan, blocks: int) -> list[dict[str, object]]:
 def _advice(
     plan: Plan, estimate: Estimate, blocks: int, keys: Mapping[str, str], hints: Mapping[str, str]
 ) -> list[str]:
+    enough = f"{keys['budget']}={ceil(plan.peak_memory_bytes * 1.02 / 2**20)}MiB"
+    if plan.overhead_bytes > (plan.budget_bytes or 0) + plan.tensor_bytes:
+        return [f"{enough}: the runtime's overhead alone is above the budget"]
+
     def peak_with(change: dict) -> int:
         return estimate(replace(plan.layout, **change)).peak_memory_bytes
 
     def line(change: dict, peak: int) -> str:
-        enough = ", which fits" * (peak <= (plan.budget_bytes or 0))
-        return f"{' '.join(_typed(change, keys))} would need {show_size(peak)}{enough}"
+        fits = ", which fits" * (peak <= (plan.budget_bytes or 0))
+        return f"{' '.join(_typed(change, keys))} would need {show_size(peak)}{fits}"
 
     tried = sorted(((peak_with(change), change) for change in _leaner_changes(plan, blocks)), key=lambda pair: pair[0])
     helpful = [(peak, change) for peak, change in tried if plan.peak_memory_bytes - peak > plan.tensor_bytes / 100]
@@ -191,4 +195,4 @@ def _advice(
         together = {name: value for _, change in helpful[::-1] for name, value in change.items()}
         advice.append(line(together, peak_with(together)))
     advice += [hints[part] for part in sorted(hints, key=lambda part: -plan.at_peak[part])[:2]]
-    return [*advice, f"{keys['budget']}={ceil(plan.peak_memory_bytes * 1.02 / 2**20)}MiB"]
+    return [*advice, enough]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from easydp.memory.fake import WithoutMemory, tensors_in
 from easydp.memory.hardware import Hardware
 from easydp.memory.ledger import Block, Ledger, Use
 from easydp.memory.plan import Layout, Plan
-from easydp.memory.recompute import find_blocks, recomputed
+from easydp.memory.recompute import checkpoints_itself, find_blocks, recomputed
 from easydp.nested import map_tensors
 from easydp.parallel import ranks, rows
 
@@ -58,6 +59,8 @@ def tracing(hardware: Hardware) -> Iterator["Trace"]:
         ranks.pretend("nccl" if hardware.device == "cuda" else "gloo")
         stack.enter_context(torch.random.fork_rng([]))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(fake.saving_refused())
         stack.enter_context(fake.storages_watched(trace.on_resize))
         if hardware.device == "cuda":
             stack.enter_context(cuda_rules.applied())
@@ -84,7 +87,8 @@ def explained() -> Iterator[None]:
 def count_blocks(module: nn.Module, blocks: Any, layout: Layout) -> int:
     """Of those that could be recomputed. A model may have none, unless the user has asked for something of them."""
     try:
-        return len(find_blocks(module, blocks))
+        found = find_blocks(module, blocks).values()
+        return 0 if any(map(checkpoints_itself, found)) else len(found)
     except UsageError:
         if blocks is not None or layout.recompute != "none" or layout.offload:
             raise
@@ -94,8 +98,8 @@ def count_blocks(module: nn.Module, blocks: Any, layout: Layout) -> int:
 class Trace:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self.mode = WithoutMemory(self._observe)
         self.ledger = Ledger(hardware.granule)
+        self.mode = WithoutMemory(self._observe, partial(self.ledger.add_from_start, use=Use.WEIGHT))
         self._phase = "start-up"
         self._effort = Effort()
         self._passes: list[Effort] = []
@@ -173,7 +177,9 @@ class Trace:
     def plan(self, layout: Layout, passes: int, module: nn.Module, effort: Effort) -> Plan:
         """From all that has happened since the ledger was restarted."""
         usage, hardware = self.ledger.usage(), self.hardware
-        notes = [f"{line} reads a value that a plan cannot know, and was given 0." for line in self.mode.guesses]
+        notes = [
+            f"{line} needs a value that a plan cannot know, and was given a fixed one." for line in self.mode.guesses
+        ]
         return Plan(
             layout,
             hardware.device,

@@ -206,8 +206,9 @@ Layout = Callable[[Ranks, Sequence[Tensor]], list[Bucket]]
 def averaged(ranks: Ranks, params: Sequence[Tensor]) -> list[Bucket]:
     """For gradients that stay in `.grad`. CUDA's allocator keeps freed memory; a CPU would fault it in each step."""
     made = replicated(ranks, params)
+    on_host = params[0].is_cpu and ranks.backend != "nccl"  # a plan for GPUs has CPU tensors too
     for bucket in made:
-        bucket.keeps_memory = params[0].is_cpu and len(bucket.params) > 1 and bucket.nbytes >= _WORTH_KEEPING
+        bucket.keeps_memory = on_host and len(bucket.params) > 1 and bucket.nbytes >= _WORTH_KEEPING
     return made
 
 

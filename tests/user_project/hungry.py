@@ -4,8 +4,8 @@ import os
 import signal
 
 import torch
-from toy import Toy
 from torch import nn
+from toy import Toy
 
 from easydp.data.batch import Batch, Seeds
 
