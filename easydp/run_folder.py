@@ -16,7 +16,8 @@ from easydp.config_file import load_config, save_config
 from easydp.errors import UsageError
 from easydp.memory.plan import Plan
 
-RUN_FILES = ("config.yaml", "metrics.jsonl", "summary.json", "model")
+RUN_FILES = ("config.yaml", "plan.json", "metrics.jsonl", "summary.json", "model")
+_DRY_RUN_FILES = ("plan.json", "config.yaml")
 
 
 def check_free(folder: Path) -> None:
@@ -29,8 +30,9 @@ def check_free(folder: Path) -> None:
         raise UsageError(f"run.dir={folder} cannot be a folder, as {existing} is a file: choose another.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise UsageError(f"run.dir={folder} cannot be written, as {existing} is read-only: choose another.")
+    replaceable = _DRY_RUN_FILES if _was_dry_run(folder) else ()
     for name in RUN_FILES:
-        if (folder / name).exists() and not (name == "config.yaml" and _was_dry_run(folder)):
+        if name not in replaceable and (folder / name).exists():
             raise _taken(folder, name)
 
 
@@ -69,7 +71,7 @@ def record_end(folder: Path, status: str, world_size: int) -> None:
 def _was_dry_run(folder: Path) -> bool:
     try:
         return load_config(folder / "config.yaml").run.dry_run is True
-    except (OSError, ValueError, YAMLError):  # not a file of easydp's
+    except (OSError, ValueError, TypeError, YAMLError):  # not a file of easydp's
         return False
 
 
@@ -79,8 +81,8 @@ def _clear_dry_run(folder: Path) -> None:
         with suppress(FileNotFoundError), (folder / "config.yaml").open("r+") as old:
             fcntl.flock(old, fcntl.LOCK_EX)
             if _was_dry_run(folder):
-                (folder / "plan.json").unlink(missing_ok=True)
-                (folder / "config.yaml").unlink()
+                for name in _DRY_RUN_FILES:
+                    (folder / name).unlink(missing_ok=True)
 
 
 def _new_folder(config: Config) -> Path:
