@@ -80,9 +80,10 @@ def launch(config: Config) -> Path:
         return folder
 
     from easydp.cluster.local import run_ranks
+    from easydp.memory.hardware import returns_memory
 
     try:
-        run_ranks(folder, device_type, nproc, config.fast.cpu_tuning, budgeted=config.memory.budget is not None)
+        run_ranks(folder, device_type, nproc, config.fast.cpu_tuning, mapped=returns_memory(config))
     except BaseException as error:
         interrupted = error.interrupted if isinstance(error, RunFailed) else isinstance(error, KeyboardInterrupt)
         run_folder.record_end(folder, "interrupted" if interrupted else "failed", nproc)

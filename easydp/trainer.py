@@ -169,6 +169,7 @@ class Trainer:
     def _export(self) -> None:
         # Fully sharded weights are gathered on the host, as they may not fit on one device.
         module = self.model.unwrap("cpu") if self.config.parallel.shard == "full" else self.model.module
+        self.model.hide_buckets()
         if self.ranks.rank == 0:
             self.recipe.export(module, self.run.dir / "model")
             self.summary["model"] = str(self.run.dir / "model")

@@ -26,7 +26,7 @@ def language_model(name):
     if name == "bert":
         sizes = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 512}
         return BertForMaskedLM(BertConfig(vocab_size=1000, num_hidden_layers=2, **sizes))
-    return GPT2LMHeadModel(GPT2Config(vocab_size=1000, n_embd=128, n_layer=2, n_head=4, n_positions=128))
+    return GPT2LMHeadModel(GPT2Config(vocab_size=1001, n_embd=128, n_layer=2, n_head=4, n_positions=128))
 
 
 def text(rows, length=96):

@@ -317,3 +317,15 @@ def test_schedules(name, warmup, expected):
         optimizer.step()
         schedule.step()
     assert rates == pytest.approx(expected)
+
+
+def _export_without_a_copy():
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = build(["train.steps=1"], folder)
+        trainer.fit()
+    return [p.untyped_storage().nbytes() - p.nbytes for p in trainer.model.parameters()]
+
+
+def test_the_export_is_shown_no_view_of_a_bucket(ranks):
+    """transformers would copy each one, and so every weight."""
+    assert not any(ranks.run(2, _export_without_a_copy)[0])

@@ -25,10 +25,10 @@ AGENT_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 SHOW_CURSOR = "\x1b[?25h"
 
 
-def run_ranks(folder: Path, device_type: str, nproc: int, cpu_tuning: bool, budgeted: bool = False) -> None:
+def run_ranks(folder: Path, device_type: str, nproc: int, cpu_tuning: bool, mapped: bool = False) -> None:
     """Run `nproc` ranks on the config in `folder` to their end. Raises `RunFailed` unless all succeed."""
     with (
-        _environment(_rank_environment(folder, device_type, nproc, cpu_tuning, budgeted)),
+        _environment(_rank_environment(folder, device_type, nproc, cpu_tuning, mapped)),
         _signal_handlers_restored(),
         _stderr_to(folder / "logs" / "launcher.log"),
         TemporaryDirectory(prefix="easydp-agent-") as scratch,
@@ -73,10 +73,10 @@ def _memory_report(folder: Path, device_type: str, largest_before: int) -> str |
     return exhausted.compare(plan, used, load_config(folder / "config.yaml"))
 
 
-def _rank_environment(folder: Path, device_type: str, nproc: int, cpu_tuning: bool, budgeted: bool) -> dict[str, str]:
+def _rank_environment(folder: Path, device_type: str, nproc: int, cpu_tuning: bool, mapped: bool) -> dict[str, str]:
     defaults = default_environment(nproc)
-    if device_type == "cpu" and (budgeted or cpu_tuning):
-        defaults |= MAPPED_ALLOCATOR if budgeted else allocator_environment()
+    if device_type == "cpu" and (mapped or cpu_tuning):
+        defaults |= MAPPED_ALLOCATOR if mapped else allocator_environment()
     # The folder is not an argument, because the agent expands `$` in those.
     return {**defaults, **os.environ, "EASYDP_RUN_DIR": str(folder), "EASYDP_LAUNCHER_PID": str(os.getpid())}
 

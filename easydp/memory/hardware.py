@@ -29,10 +29,16 @@ _TRAINING_CODE = 64 * MIB  # what a CPU rank's kernels, threads and sockets add 
 _COMPILER = 256 * MIB
 _WANDB = 48 * MIB
 _BARE_PROCESS = 256 * MIB  # Python and torch
-_GAPS = {"caching": 0.05, "heap": 0.2, "mapped": 0.02}  # between an allocator's blocks, as a share of the tensors
+# Between an allocator's blocks, as a share of the tensors. The CPU's figures were fitted to bert-base and distilgpt2.
+_GAPS = {"caching": 0.05, "heap": 0.2, "heap under FSDP2": 0.55, "mapped": 0.02}
 
 MAPPED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""For a CPU rank with a budget: glibc then gives a freed tensor back at once. A heap's gaps cannot be foreseen."""
+"""glibc then gives a freed tensor back at once."""
+
+
+def returns_memory(config: Config) -> bool:
+    """Whether CPU ranks use MAPPED_ALLOCATOR. A heap's gaps cannot be foreseen, and under FSDP2 they are large."""
+    return config.memory.budget is not None or config.parallel.shard == "full"
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Hardware:
             device,
             config.launch.nproc or 1,
             process_bytes + extra,
-            config.memory.budget is not None,
+            returns_memory(config),
             config.train.compile,
         )
 
@@ -62,10 +68,11 @@ class Hardware:
     def granule(self) -> int:
         return 512 if self.device == "cuda" else 64
 
-    def overhead(self, tensor_bytes: int) -> int:
+    def overhead(self, tensor_bytes: int, shard: str) -> int:
         if self.device == "cuda":
             return _CUDA_CONTEXT + _NCCL * (self.ranks > 1) + int(_GAPS["caching"] * tensor_bytes)
-        return self.process_bytes + _TRAINING_CODE + int(_GAPS["mapped" if self.mapped else "heap"] * tensor_bytes)
+        heap = "heap under FSDP2" if shard == "full" and self.ranks > 1 else "heap"
+        return self.process_bytes + _TRAINING_CODE + int(_GAPS["mapped" if self.mapped else heap] * tensor_bytes)
 
 
 def process_bytes(model: nn.Module | None = None) -> int:

@@ -189,7 +189,7 @@ class Trace:
             usage.at_peak,
             usage.most,
             usage.phase,
-            hardware.overhead(sum(usage.at_peak.values())),
+            hardware.overhead(sum(usage.at_peak.values()), layout.shard),
             usage.host if layout.offload else 0,
             round(effort.flops),
             round(effort.sent),
@@ -227,6 +227,9 @@ class Trace:
             for tensor in filter(_takes_memory, tensors_in(result)):
                 ledger.add(tensor, use)
 
+        if self.hardware.device == "cpu" and "chunk_cat" in fake.name_of(op):  # it pads by copying; CUDA's does not
+            uneven = (tensor for tensor in args[0] if len(tensor) % args[2])
+            ledger.borrow(sum(tensor.nbytes for tensor in uneven), Use.COMMUNICATION)
         if "c10d" in op.namespace:
             self._effort.send(op, args, kwargs, result)
             self._note_buffers(op, list(tensors_in(args)))

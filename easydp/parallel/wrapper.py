@@ -153,13 +153,21 @@ class EasyDataParallel(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The wrapped model's, with its own keys and whole tensors. Under "full" every rank must call it."""
         state = self.module.state_dict(*args, **kwargs)
-        # Savers take a view of a larger storage for a shared tensor: they write all of it, or refuse.
-        views = {p.data_ptr(): p for b in self._reducer.plan.buckets if b.flattened for p in b.params if p.numel()}
+        views = {p.data_ptr(): p for p in self._in_buckets()}
         own = {address: _torch.with_own_storage(p.detach()) for address, p in views.items()}
         for key, value in state.items() if own else ():
             if type(value) is Tensor and not value.is_sparse and (p := views.get(value.data_ptr())) is not None:
                 state[key] = own[value.data_ptr()] if value.shape == p.shape else value
         return state
+
+    def hide_buckets(self) -> None:
+        """Spare a saver that is given `module` itself its copy of the weights. No memory moves."""
+        for p in self._in_buckets():
+            p.data = _torch.with_own_storage(p.detach())
+
+    def _in_buckets(self) -> list[Tensor]:
+        """Savers take a view of a larger storage for a shared tensor: they write all of it, copy it, or refuse."""
+        return [p for b in self._reducer.plan.buckets if b.flattened for p in b.params if p.numel()]
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any] | str | PathLike, strict: bool = True, assign: bool = False
