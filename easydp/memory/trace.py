@@ -220,8 +220,8 @@ class Trace:
             use = Use.GRADIENT_SCRATCH
         else:
             use = Use.UPDATE_SCRATCH if self._phase == "the update" else Use.ACTIVATION
-        if in_backward and op is torch.ops.aten.add.Tensor and not torch.is_grad_enabled():
-            # Autograd sums two gradients in place, except while it is watched. So the sum counts once they are freed.
+        if in_backward and op is torch.ops.aten.add.Tensor and not _torch.is_view(args[0]):
+            # Autograd adds to a gradient that is no view in place, unless watched. So the sum counts once that is freed.
             self._sum = ledger.add(result, use, size=0), result.untyped_storage().nbytes()
         elif not op.is_view:
             for tensor in filter(_takes_memory, tensors_in(result)):
