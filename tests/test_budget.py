@@ -23,7 +23,7 @@ from easydp.memory.settings import open_fields
 from easydp.memory.sizes import parse_size
 from easydp.parallel.ranks import Ranks
 from easydp.planner import plan_run
-from easydp.settings import resolve
+from easydp.settings import _micro_batch_size, resolve
 
 GIB = 2**30
 START = Layout(None, "optimizer", "none", 1.0, False, True)
@@ -78,7 +78,10 @@ def test_even_sizes_give_every_rank_equally_many_passes():
     for batch_size, ranks in np.random.default_rng(0).integers(1, 70, (200, 2)).tolist():
         sizes = search.even_sizes(batch_size, ranks)
         assert sizes == sorted(set(sizes), reverse=True) and sizes[-1] == 1
-        assert all(ceil(batch_size / size) % ranks == 0 for size in sizes[:-1])
+        even = [ceil(batch_size / size) % ranks == 0 for size in sizes]
+        assert even == sorted(even, reverse=True)
+        # With room to spare, a budget splits a step as a run without one does.
+        assert ceil(batch_size / sizes[0]) == ceil(batch_size / _micro_batch_size(batch_size, ranks, batch_size))
 
 
 @pytest.mark.parametrize(

@@ -61,9 +61,10 @@ class Choices:
 
 
 def even_sizes(batch_size: int, ranks: int) -> list[int]:
-    """Micro-batch sizes, largest first: for each number of passes, one that gives every rank that many if any does."""
+    """Micro-batch sizes, largest first. One that leaves ranks idle is kept only if all smaller ones do too."""
     sizes = {ceil(batch_size / (ranks * passes)) for passes in range(1, ceil(batch_size / ranks) + 1)}
-    return sorted((size for size in sizes if size == 1 or ceil(batch_size / size) % ranks == 0), reverse=True)
+    even = {size for size in sizes if ceil(batch_size / size) % ranks == 0}
+    return sorted((size for size in sizes if size in even or size < min(even, default=batch_size + 1)), reverse=True)
 
 
 def fit(estimate: Estimate, choices: Choices, budget: int, keys: Mapping[str, str], hints: Mapping[str, str]) -> Plan:
