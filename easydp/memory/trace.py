@@ -221,7 +221,7 @@ class Trace:
         else:
             use = Use.UPDATE_SCRATCH if self._phase == "the update" else Use.ACTIVATION
         if in_backward and op is torch.ops.aten.add.Tensor and not _torch.is_view(args[0]):
-            # Autograd adds to a gradient that is no view in place, unless watched. So the sum counts once that is freed.
+            # Unwatched, autograd adds in place to a gradient that is no view. So the sum counts once that is freed.
             self._sum = ledger.add(result, use, size=0), result.untyped_storage().nbytes()
         elif not op.is_view:
             for tensor in filter(_takes_memory, tensors_in(result)):
