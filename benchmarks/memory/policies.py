@@ -9,7 +9,7 @@ from benchmarks.memory.store import Record, Runner, Store
 from benchmarks.tables import MIB, counted, spread, table
 from easydp.fast import cpu
 
-SETTINGS = {"batch_size": 4, "warmup": 1, "steps": 5}  # each policy takes every one of the steps
+SETTINGS = {"batch_size": 4, "warmup": 1, "steps": 9}  # each policy takes every one of the steps
 
 _NAME = "alternating"
 

@@ -10,6 +10,7 @@ from benchmarks.memory.allocator import allocator_peak
 from easydp.data.batch import Batch
 from easydp.data.loader import Work
 from easydp.launch import compose
+from easydp.memory import replay
 from easydp.memory.recompute import POLICIES, recompute
 from easydp.recipes.bert import MaskedLanguageModel
 from easydp.settings import resolve
@@ -40,6 +41,7 @@ def main(job: Job) -> None:
     recipe = MaskedLanguageModel(resolve(compose(runs.easydp_overrides(job)), settings.device, settings.ranks))
     recipe.check()
     trainer = Trainer(recipe)
+    replay.WATCHED_PASSES = 0  # each change of policy would otherwise make the next step a first one, which is watched
     seconds: dict[str, list[float]] = {policy: [] for policy in POLICIES}
     steps = range(1, trainer.run.steps + 1)
     for step, work in zip(steps, trainer.train_data.training(steps), strict=True):
