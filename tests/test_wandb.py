@@ -1,25 +1,32 @@
+import fcntl
 import gzip
 import io
 import json
+import math
 import shlex
+import signal
 import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import psutil
 import pytest
 
+from easydp.callbacks import wandb_client
+from easydp.callbacks.files import RunFiles
 from easydp.callbacks.output import Output
 from easydp.callbacks.wandb_logger import WandbLogger
-from test_callbacks import RECORDS, SUMMARY, make_run, play
+from test_callbacks import RECORDS, SUMMARY, evaluated, make_run, play, trained
 
 KEY = "0" * 40
 
 
 class Server(BaseHTTPRequestHandler):
-    """As much of a W&B server as the client needs to start a run and stream its history."""
+    """As much of a W&B server as the client needs to start or resume a run and stream its history."""
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -30,6 +37,26 @@ class Server(BaseHTTPRequestHandler):
             sent = json.loads(text)["variables"]
             project = {"name": sent.get("project"), "entity": {"name": "team"}}
             data = {"upsertBucket": {"bucket": {"id": "1", "name": sent.get("name"), "project": project}}}
+            self.server.ids.add(sent.get("name"))
+            self.server.config = sent.get("config") or self.server.config
+        elif "RunResumeStatus" in text and self.server.ids:
+            bucket = {
+                "config": self.server.config,
+                "summaryMetrics": self.server.summary,
+                "historyLineCount": len(self.server.history),
+                "historyTail": json.dumps(self.server.history[-1:]),
+                "eventsLineCount": 0,
+                "eventsTail": "[]",
+                "logLineCount": 0,
+                "wandbConfig": '{"t": 1}',
+            }
+            data = {"model": {"bucket": bucket}}
+        elif self.path.endswith("file_stream"):
+            files = json.loads(text).get("files", {})
+            if rows := files.get("wandb-history.jsonl"):
+                self.server.history[rows["offset"] : rows["offset"] + len(rows["content"])] = rows["content"]
+            if summary := files.get("wandb-summary.json"):
+                self.server.summary = summary["content"][-1]
         elif "createRunFiles" in text:
             data = {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         reply = json.dumps({"data": data}).encode()
@@ -47,8 +74,9 @@ def server(tmp_path, monkeypatch):
     """A user who is not logged in, and whose only W&B server is on loopback."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
         server.received, server.status = [], 200
+        server.ids, server.history, server.config, server.summary = set(), [], "{}", "{}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        for name in ["API_KEY", "IDENTITY_TOKEN_FILE", "MODE", "PROJECT", "NAME", "ENTITY"]:
+        for name in ["API_KEY", "IDENTITY_TOKEN_FILE", "MODE", "PROJECT", "NAME", "ENTITY", "RUN_ID", "RESUME"]:
             monkeypatch.delenv(f"WANDB_{name}", raising=False)
         for name in ["NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"]:
             monkeypatch.setenv(name, str(tmp_path / name))
@@ -131,6 +159,117 @@ def test_an_online_start_that_fails_falls_back_to_offline(tmp_path, server, monk
     assert len(read_back(run, "history", "--keys", "*")["rows"]) == len(RECORDS)
 
 
+LONGER = [*RECORDS, trained(5) | {"train/loss": math.nan, "train/rows": [7, 8]}, trained(6), evaluated(6, 2.0)]
+
+
+def write_metrics(run, records):
+    files = RunFiles()
+    files.on_start(run)
+    files.on_metrics(run, records)
+
+
+def assert_one_run(server, records):
+    """The server has each record once, and W&B's own step rises."""
+    rows = [json.loads(line) for line in server.history]
+    assert len(server.ids) == 1
+    assert [row["_step"] for row in rows] == sorted({row["_step"] for row in rows})
+    expected = [{key: value for key, value in record.items() if key != "train/rows"} for record in records]
+    assert [pytest.approx(record, nan_ok=True) for record in expected] == [
+        {key: value for key, value in row.items() if key[0] != "_"} for row in rows
+    ]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_logged(run, step):
+    state = run.dir / "wandb" / "easydp.json"
+    return state.exists() and json.loads(state.read_text())["mark"] >= 2 * step
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def offline_client(run, step):
+    """A stand-in for a rank, its client and wandb-core, once `step` has been logged from metrics.jsonl."""
+    rank = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    client = subprocess.Popen([sys.executable, "-P", wandb_client.__file__], stdin=rank.stdout, stdout=subprocess.PIPE)
+    with client, rank:
+        request = {"dir": str(run.dir), "project": "easydp", "name": "run", "config": {}}
+        rank.stdin.write(json.dumps(request | {"timeout_s": 45, "offline": True}).encode() + b"\n")
+        rank.stdin.flush()
+        wait_for(lambda: has_logged(run, step))
+        (service,) = psutil.Process(client.pid).children()
+        yield rank, client, service
+
+
+def test_the_printed_command_uploads_killed_and_resumed_launches_as_one_run(tmp_path, server, monkeypatch):
+    run = make_run(tmp_path / "run")
+    write_metrics(run, RECORDS[:3])
+    with offline_client(run, 2) as (rank, client, service):
+        with (run.dir / "wandb" / "easydp.lock").open() as lock, pytest.raises(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        rank.kill()
+        assert client.wait(30) == 0
+        assert has_ended(service)
+
+    write_metrics(run, RECORDS)
+    with offline_client(run, 4) as processes:  # as when a node is lost
+        for process in reversed(processes):
+            process.kill()
+
+    write_metrics(run, RECORDS[:2])  # a checkpoint behind what W&B has
+    *_, line = log(run, records=LONGER[2:])
+    command = shlex.split(line.partition("upload it: ")[2])
+    assert len(command) == 4
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True, cwd=tmp_path)
+    assert_one_run(server, LONGER)
+    assert json.loads(server.summary).items() >= SUMMARY.items()
+
+
+def test_an_online_run_outlives_signals_to_the_whole_job_and_a_damaged_file(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setenv("WANDB_RUN_ID", "mine")
+    stream, run = io.StringIO(), make_run(tmp_path / "run")
+    logger = WandbLogger(Output(stream))
+    write_metrics(run, RECORDS[:3])
+    logger.on_start(run)
+    wait_for(lambda: has_logged(run, 2))
+    client = psutil.Process(logger._client._process.pid)
+    (service,) = client.children()
+    for number in [signal.SIGUSR1, signal.SIGHUP, signal.SIGTERM]:
+        client.send_signal(number)
+        service.send_signal(number)
+    write_metrics(run, RECORDS[:5])
+    logger.on_metrics(run, RECORDS[3:5])
+    logger.on_end(run, {"status": "interrupted"})
+    assert "failed" not in stream.getvalue()
+    assert has_ended(service)
+    assert_one_run(server, RECORDS[:5])
+    assert json.loads(server.summary)["status"] == "interrupted"
+
+    monkeypatch.delenv("WANDB_RUN_ID")
+    (run.dir / "wandb" / "easydp.json").write_text('{"id": "mi')
+    write_metrics(run, LONGER[:7])  # two more than W&B has
+    with (run.dir / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 6, "tr')
+    run.config.train.steps = 6
+    log(run, records=LONGER[7:])
+    assert_one_run(server, LONGER)
+    assert server.ids == {"mine"}
+    assert json.loads(server.config)["train"]["value"]["steps"] == 6
+
+
 BROKEN_CLIENT = """
 import os, signal, time
 from types import SimpleNamespace as Object
@@ -143,7 +282,7 @@ def call(name, result=None):
         return result
     return function
 
-run = Object(disabled=False, offline=True, dir="offline-run/files", summary={{}},
+run = Object(dir="offline-run/files", summary={{}},
              define_metric=call("define"), log=call("log"), finish=call("finish"))
 setup = call("setup", Object(settings=Object(mode="offline")))
 init, teardown, Settings = call("init", run), call("teardown"), dict

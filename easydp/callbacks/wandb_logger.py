@@ -17,13 +17,17 @@ from omegaconf import OmegaConf
 
 from easydp.callbacks.base import Callback, Record, Run
 from easydp.callbacks.output import Output
+from easydp.callbacks.wandb_client import JOB_SIGNALS, REPLACE_ME
 from easydp.config import LoggerConfig
 
 _CLIENT = Path(__file__).with_name("wandb_client.py")
 
 
 class WandbLogger(Callback):
-    """One W&B run, kept in the run's folder. `timeout_s` limits each of: starting, a log call, finishing."""
+    """One W&B run for the run's folder, however often it is launched.
+
+    `timeout_s` limits each of: waiting for the previous launch's client, starting, a log call, finishing.
+    """
 
     def __init__(self, output: Output, timeout_s: float = 45.0) -> None:
         self._output = output
@@ -31,7 +35,8 @@ class WandbLogger(Callback):
         self._queue: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._client: _Client | None = None
-        self._where: dict[str, Any] = {}  # "url" online, "folder" offline
+        self._where: dict[str, Any] = {}  # "url" online, "folders" offline
+        self._offline = False  # once starting online has failed
         self._abandoned = False
 
     def on_start(self, run: Run) -> None:
@@ -56,23 +61,35 @@ class WandbLogger(Callback):
             if self._client:
                 self._client.kill()
             self._thread.join(5)
-        if folder := self._where.get("folder"):
-            self._output.line("wandb", f"offline; to upload it: wandb sync {shlex.quote(folder)}")
+        if folders := self._where.get("folders"):
+            self._output.line("wandb", f"offline; to upload it: wandb sync {shlex.join(folders)}")
         elif url := self._where.get("url"):
             self._output.line("wandb", url)
 
     def _work(self, run: Run) -> None:
+        # A client inherits this thread's mask, which shields it until it has set its own handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+        message: dict[str, Any] = {"log": []}
         try:
-            client = self._start(run)
-            if url := self._where.get("url"):
-                self._output.line("wandb", url)
-            elif self._where.get("logged_out"):
-                self._output.line("wandb", "recording offline; `wandb login` puts later runs online")
-            while "summary" not in (message := self._queue.get()):
-                client.send(message)
-            client.finish(message)
+            while not self._abandoned:
+                with suppress(_ReplaceClientError):  # the next finds in metrics.jsonl what this one missed
+                    announced = bool(self._where)
+                    client = self._start(run)
+                    if not announced:
+                        self._announce()
+                    while "summary" not in message:
+                        client.send(message)
+                        message = self._queue.get()
+                    client.finish(message)
+                    return
         except Exception as error:
             self._warn(f"failed ({error}). Training is not affected, and metrics.jsonl has every step")
+
+    def _announce(self) -> None:
+        if url := self._where.get("url"):
+            self._output.line("wandb", url)
+        elif self._where.get("logged_out"):
+            self._output.line("wandb", "recording offline; `wandb login` puts later runs online")
 
     def _start(self, run: Run) -> "_Client":
         request = {
@@ -85,11 +102,12 @@ class WandbLogger(Callback):
         earlier = set(run.dir.glob("wandb/run-*"))
         self._client = client = _Client(run.dir / "logs" / "wandb.log")
         try:
-            self._where = client.start(request | {"offline": False})
+            self._where = client.start(request | {"offline": self._offline})
         except _ClientError as error:
             if not client.tried_online or self._abandoned:
                 raise
             self._warn(f"could not start online ({error}), so it records offline")
+            self._offline = True
             for unused in set(run.dir.glob("wandb/run-*")) - earlier:
                 shutil.rmtree(unused, ignore_errors=True)
             self._client = client = _Client(run.dir / "logs" / "wandb.log")
@@ -108,6 +126,10 @@ def _project(config: LoggerConfig) -> str:
 
 class _ClientError(Exception):
     """The client's process ended early; the message says why."""
+
+
+class _ReplaceClientError(Exception):
+    """A signal to the whole job ended the client's service, and a new client can carry on."""
 
 
 class _Client:
@@ -159,6 +181,8 @@ class _Client:
         with self._replies:
             error = error or json.loads(self._replies.readline() or "{}").get("error")
         status = self._process.wait()
+        if status == REPLACE_ME:
+            raise _ReplaceClientError
         if status == -signal.SIGALRM:
             return "no answer in time"
         return error or (f"its process ended with status {status}; see logs/wandb.log" if status else None)
