@@ -57,6 +57,8 @@ def easydp_overrides(job: Job) -> list[str]:
         "optimizer.lr": LEARNING_RATE,
         "optimizer.weight_decay": WEIGHT_DECAY,
         "launch.nproc": settings.ranks,
+        "launch.max_restarts": 0,
+        "checkpoint.keep": 0,  # the peers save none either
     }
     return [f"{key}={value}" for key, value in keys.items()]
 

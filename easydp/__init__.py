@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from easydp.callbacks.base import Callback
+    from easydp.checkpoint.api import Checkpoints, load_checkpoint, save_checkpoint
+    from easydp.checkpoint.manifest import CheckpointError
     from easydp.cluster.failures import RankFailed
     from easydp.cluster.spawn import spawn
     from easydp.memory.own_model import plan_memory
@@ -13,16 +15,33 @@ if TYPE_CHECKING:
     from easydp.parallel.wrapper import EasyDataParallel
     from easydp.recipe import Recipe
 
-__all__ = ["Callback", "EasyDataParallel", "MuonWithAdamW", "RankFailed", "Recipe", "plan_memory", "recompute", "spawn"]
+__all__ = [
+    "Callback",
+    "CheckpointError",
+    "Checkpoints",
+    "EasyDataParallel",
+    "MuonWithAdamW",
+    "RankFailed",
+    "Recipe",
+    "load_checkpoint",
+    "plan_memory",
+    "recompute",
+    "save_checkpoint",
+    "spawn",
+]
 
 _HOMES = {
     "Callback": "easydp.callbacks.base",
+    "CheckpointError": "easydp.checkpoint.manifest",
+    "Checkpoints": "easydp.checkpoint.api",
     "EasyDataParallel": "easydp.parallel.wrapper",
     "MuonWithAdamW": "easydp.optim.muon",
     "RankFailed": "easydp.cluster.failures",
     "Recipe": "easydp.recipe",
+    "load_checkpoint": "easydp.checkpoint.api",
     "plan_memory": "easydp.memory.own_model",
     "recompute": "easydp.memory.recompute",
+    "save_checkpoint": "easydp.checkpoint.api",
     "spawn": "easydp.cluster.spawn",
 }
 

@@ -19,6 +19,7 @@ CHOICES = {
     "parallel.reduce_dtype": ("fp32", "bf16"),
     "memory.recompute": ("none", "selective", "full"),
     "run.plan_for": ("cpu", "cuda"),
+    "checkpoint.best": ("eval/loss", "train/loss"),
     "logger.name": ("wandb", "none"),
 }
 
@@ -41,9 +42,14 @@ RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "parallel.shard_size": (lambda x: x >= 1, "1 or more"),
     "memory.recompute_fraction": (lambda x: 0 <= x <= 1, "a share of the blocks, from 0 to 1"),
     "launch.nproc": (lambda x: x >= 1, "1 or more"),
+    "launch.max_restarts": (lambda x: x >= 0, "0 (never restart) or more"),
+    "run.stall_timeout": (lambda x: x > 0, "a number of seconds above 0, or null for no limit"),
+    "run.slow_timeout": (lambda x: x > 0, "a number of seconds above 0, or null for no limit"),
+    "checkpoint.every": (lambda x: x >= 1, "1 or more, or null for no checkpoint between steps"),
+    "checkpoint.keep": (lambda x: x >= 0, "1 or more, or 0 for no checkpoints at all"),
 }
 
-NAMES = ("model.name", "data.train", "data.eval", "run.dir", "logger.project")
+NAMES = ("model.name", "data.train", "data.eval", "run.dir", "logger.project", "checkpoint.resume")
 
 
 def check_values(config: Config) -> None:

@@ -36,6 +36,7 @@ class TrainConfig:
     compile: bool = False
     clip_norm: float | None = 1.0
     step_in_backward: bool = True
+    deterministic: bool = False  # only kernels that give the same bits each time
 
 
 @dataclass
@@ -73,6 +74,7 @@ class FastConfig:
 @dataclass
 class LaunchConfig:
     nproc: int | None = None
+    max_restarts: int = 3
 
 
 @dataclass
@@ -80,6 +82,18 @@ class RunConfig:
     dir: str | None = None
     dry_run: bool = False  # print the memory plan, and train nothing
     plan_for: str | None = None  # cpu, cuda: a dry run's device, if not this machine's
+    stall_timeout: float | None = 600.0  # seconds, for a step or an evaluation batch
+    slow_timeout: float | None = 3600.0  # seconds, for start-up, a compilation, a save or the export
+
+
+@dataclass
+class CheckpointConfig:
+    every: int | None = 500  # steps. One is also written at the end, and when the run is interrupted
+    keep: int = 2  # the last so many; 0 writes none
+    best: str | None = "eval/loss"  # eval/loss, train/loss: the checkpoint where it is lowest stays too
+    background: bool = True  # false takes no memory for a copy, and has training wait for the disk
+    resume: str | None = None  # another run's checkpoint, or its folder, to start from
+    allow_changes: list[str] = field(default_factory=list)  # keys that may differ from the run that is resumed
 
 
 @dataclass
@@ -102,3 +116,4 @@ class Config:
     run: RunConfig = field(default_factory=RunConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

@@ -11,13 +11,14 @@ from typing import Any
 
 import yaml
 
+from easydp import atomic
 from easydp.config import Config
 from easydp.errors import UsageError, suggest
 
 
 def save_config(config: Config, path: Path) -> None:
     """Write `config` to `path`."""
-    path.write_text(yaml.safe_dump(asdict(config), sort_keys=False), encoding="utf-8")
+    atomic.write_text(path, yaml.safe_dump(asdict(config), sort_keys=False))
 
 
 def load_config(path: Path) -> Config:

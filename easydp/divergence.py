@@ -1,6 +1,7 @@
 """Ends a run that no longer learns, so that it cannot pass for a finished one."""
 
 import math
+from typing import Any
 
 from easydp.callbacks.base import Record
 from easydp.errors import UsageError
@@ -24,14 +25,20 @@ class Divergence:
             self._last_loss = record["train/loss"] if "train/loss" in record else record["eval/loss"]
             if "train/grad_norm" in record:
                 self._in_a_row = 0 if math.isfinite(record["train/grad_norm"]) else self._in_a_row + 1
-                if self._in_a_row == self._patience and self._gave_up_at is None:
+                if 0 < self._patience <= self._in_a_row and self._gave_up_at is None:
                     self._gave_up_at = record["step"]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"in_a_row": self._in_a_row, "last_loss": self._last_loss}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._in_a_row, self._last_loss = state["in_a_row"], state["last_loss"]
 
     def check(self) -> None:
         if self._gave_up_at is not None:
             raise UsageError(
                 f"The gradient, over all ranks, was not finite in the {self._patience} steps up to step "
-                f"{self._gave_up_at}, so the run has stopped. {_ADVICE}"
+                f"{self._gave_up_at}, so the run has stopped. metrics.jsonl has their rows. {_ADVICE}"
             )
 
     def check_result(self) -> None:

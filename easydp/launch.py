@@ -8,8 +8,9 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import chdir
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, chdir, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -27,11 +28,15 @@ from easydp import preflight, run_folder
 from easydp.checks import check_values
 from easydp.cluster.devices import choose_ranks
 from easydp.cluster.failures import RunFailed
+from easydp.cluster.signals import collected
 from easydp.config import Config
 from easydp.config_file import from_dict
 from easydp.errors import UsageError
 from easydp.hydra_errors import explain
+from easydp.memory.plan import Plan
 from easydp.paths import locate_paths
+from easydp.resume_command import resume_command
+from easydp.resuming import Resume
 from easydp.settings import resolve
 from easydp.targets import locate
 
@@ -53,41 +58,44 @@ def compose(overrides: Sequence[str]) -> Config:
     return _checked(composed)
 
 
-def launch(config: Config) -> Path:
-    """Train, or in a dry run only plan, and return the run's folder.
+def launch(config: Config, command: Callable[[Path], str] | None = None) -> Path:
+    """Train, resume, or in a dry run only plan, and return the run's folder.
 
-    Raises `UsageError` before ranks start, and `RunFailed` after.
+    Raises `UsageError` before ranks start, and `RunFailed` after. `command` gives the one that resumes a folder.
     """
     if "LOCAL_RANK" in os.environ:
         raise UsageError(
             "This process is already a rank of torchrun or another launcher (LOCAL_RANK is set), and easydp "
             "starts its own ranks: run `python -m easydp.launch launch.nproc=N` directly."
         )
-    if config.run.dir is not None:
-        run_folder.check_free(Path(config.run.dir))
-    device_type, nproc = choose_ranks(config.launch.nproc, config.run.dry_run, config.run.plan_for)
-    asked, config = config, resolve(config, device_type, nproc)
-    with preflight.planning_process(config, nproc) as process:
-        _check_recipe(config)
-        plan = preflight.make_plan(process, asked, config, device_type) if process else None
+    with ExitStack() as held:
+        used = _hold_if_used(config, held)
+        resume = Resume(config, used)
+        device_type, nproc = choose_ranks(config.launch.nproc, config.run.dry_run, config.run.plan_for)
+        asked = resume.inherit(config)
+        config = resolve(asked, device_type, nproc)
+        if resume.is_finished(config, device_type):
+            print(f"The run in {used} is finished, so nothing was done. To train it longer, raise train.steps.")
+            return Path(config.run.dir or "")
+        with preflight.planning_process(config, nproc) as process:
+            _check_recipe(config)
+            plan = preflight.make_plan(process, asked, config, device_type) if process else None
+        if config.run.dry_run:
+            assert plan is not None
+            return _end_dry_run(config, plan)
 
-    folder = run_folder.create(config, plan)
-    if config.run.dry_run:
-        assert plan is not None
-        print(f"{plan}\nNothing was trained. The plan is in {folder / 'plan.json'}")
-        if not plan.fits:
-            raise UsageError("The run would not fit.")
-        return folder
+        from easydp.supervisor import supervise
 
-    from easydp.cluster.local import run_ranks
-    from easydp.memory.hardware import returns_memory
-
-    try:
-        run_ranks(folder, device_type, nproc, config.fast.cpu_tuning, mapped=returns_memory(config))
-    except BaseException as error:
-        interrupted = error.interrupted if isinstance(error, RunFailed) else isinstance(error, KeyboardInterrupt)
-        run_folder.record_end(folder, "interrupted" if interrupted else "failed", nproc)
-        raise
+        signals = held.enter_context(collected())
+        folder = used or run_folder.make(config)
+        if not used:
+            held.enter_context(run_folder.locked(folder))
+            run_folder.create(config)
+        for note in resume.notes(config):
+            print(f"warning: {note}", file=sys.stderr, flush=True)
+        run_folder.prepare(config, plan, resume.inputs, resume.changed)
+        again = f"run:\n  {command(folder)}" if command else f"launch it again with run.dir={folder}"
+        supervise(config, device_type, partial(resume.next_checkpoint, config), signals, again)
     preflight.check_outcome(folder, plan)
     return folder
 
@@ -102,11 +110,13 @@ def main() -> int:
     def job(composed: DictConfig) -> None:
         try:
             with chdir(typed_in):  # undoes hydra.job.chdir
-                launch(_placed(_checked(composed)))
+                overrides = list(HydraConfig.get().overrides.task)
+                launch(_placed(_checked(composed)), partial(resume_command, sys.executable, sys.argv[1:], overrides))
         except UsageError as error:
             statuses.append(_refuse(str(error), wants_traceback))
         except RunFailed as failure:
-            print(failure, file=sys.stderr)
+            with suppress(OSError):  # after SIGHUP the terminal is gone
+                print(failure, file=sys.stderr)
             if failure.interrupted:
                 sys.exit(failure.exit_status)  # the rest of a sweep stops too
             statuses.append(failure.exit_status)
@@ -126,6 +136,26 @@ def main() -> int:
             print("Interrupted.", file=sys.stderr)
             return 128 + signal.SIGINT
     return max(statuses)
+
+
+def _hold_if_used(config: Config, held: ExitStack) -> Path | None:
+    """`run.dir`, locked, if it holds a run to go on with."""
+    if config.run.dir is None:
+        return None
+    folder = Path(config.run.dir)
+    if config.run.dry_run or not run_folder.holds_run(folder):
+        run_folder.check_free(folder)
+        return None
+    held.enter_context(run_folder.locked(folder))
+    return folder
+
+
+def _end_dry_run(config: Config, plan: Plan) -> Path:
+    folder = run_folder.create(config, plan)
+    print(f"{plan}\nNothing was trained. The plan is in {folder / 'plan.json'}")
+    if not plan.fits:
+        raise UsageError("The run would not fit.")
+    return folder
 
 
 def _check_recipe(config: Config) -> None:

@@ -2,15 +2,15 @@
 
 import math
 import resource
-import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from easydp.callbacks.base import Record
-from easydp.memory.hardware import resident_bytes
+from easydp.memory.hardware import largest_resident_bytes, resident_bytes
 
 FETCH_SECONDS = 1.0
 
@@ -24,6 +24,7 @@ class _Step:
     values: tuple[Tensor, Tensor, Tensor]  # loss, gradient norm and tokens, each already over all ranks
     start: Moment
     end: Moment
+    rows: Iterable[int]
 
 
 class StepLog:
@@ -40,9 +41,11 @@ class StepLog:
         """Leave the time since the last step, such as an evaluation's, out of the next one."""
         self._last = self._now()
 
-    def add(self, number: int, lr: float, loss: Tensor, grad_norm: Tensor, tokens: Tensor) -> None:
+    def add(
+        self, number: int, lr: float, loss: Tensor, grad_norm: Tensor, tokens: Tensor, rows: Iterable[int] = ()
+    ) -> None:
         start, self._last = self._last, self._now()
-        self._steps.append(_Step(number, lr, (loss, grad_norm, tokens), start, self._last))
+        self._steps.append(_Step(number, lr, (loss, grad_norm, tokens), start, self._last, rows))
 
     @property
     def due(self) -> bool:
@@ -56,7 +59,7 @@ class StepLog:
         records = []
         for step, (loss, grad_norm, tokens) in zip(steps, torch.stack(columns, dim=1).tolist(), strict=True):
             seconds = _seconds(step.start, step.end)
-            record = {
+            record: Record = {
                 "step": step.number,
                 "train/loss": loss,
                 "train/lr": step.lr,
@@ -65,7 +68,9 @@ class StepLog:
                 "perf/step_s": seconds,
                 "perf/tokens_per_s": tokens / seconds,
             }
-            records.append(record if math.isfinite(grad_norm) else {**record, self._withheld_key: 1})
+            if not math.isfinite(grad_norm):
+                record |= {self._withheld_key: 1, "train/rows": sorted(map(int, step.rows))}
+            records.append(record)
         self._fetched = time.monotonic()
         return records
 
@@ -90,6 +95,4 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # On Linux, getrusage would count the launcher's memory from before this process was started.
-    if peak := resident_bytes("VmHWM"):
-        return peak
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resident_bytes("VmHWM") or largest_resident_bytes(resource.RUSAGE_SELF)

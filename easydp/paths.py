@@ -16,6 +16,8 @@ def locate_paths(config: Config) -> None:
     if config.data.eval is not None:
         config.data.eval = _data("data.eval", config.data.eval)
     config.model.name = _model(config.model.name)
+    if config.checkpoint.resume is not None:
+        config.checkpoint.resume = str(expand_home(config.checkpoint.resume).absolute())
     if config.run.dir is not None:
         config.run.dir = str(expand_home(config.run.dir).absolute())
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from easydp.checkpoint.capture import capture, pieces_of
 from easydp.config import Config
 from easydp.data import costliest
 from easydp.data.batch import Batch
@@ -19,8 +20,10 @@ from easydp.data.loader import Work
 from easydp.memory import search
 from easydp.memory.effort import Effort
 from easydp.memory.hardware import Hardware, process_bytes
+from easydp.memory.ledger import Block, Use
 from easydp.memory.plan import Layout, Plan
 from easydp.memory.settings import KEYS, layout_of, set_layout
+from easydp.memory.sizes import show_size
 from easydp.memory.trace import TRACED_PASSES, Trace, count_blocks, explained, tracing
 from easydp.recipe import Recipe
 from easydp.targets import locate
@@ -88,6 +91,7 @@ class _Estimates:
         passes = ceil(trainer.train_data.micro_batches / trace.hardware.ranks)
         training, evaluation = self._costliest(trainer, layout.micro_batch_size)
         effort = self._train(trainer, training, passes) if training else Effort()
+        notes = [*_notes(config, training), *self._count_checkpoint_copy(trainer)]
         if evaluation:
             with trace.phase("evaluation"), trace.holding(evaluation.batches[0], passes):
                 trainer.evaluate_on([_work(evaluation.batches)])
@@ -99,7 +103,19 @@ class _Estimates:
         plan = trace.plan(layout, passes, self._module, effort)
         trainer.model.unwrap()
         trace.mode.replace_weights(self._module)
-        return replace(plan, notes=[*_notes(config, training), *plan.notes])
+        return replace(plan, notes=[*notes, *plan.notes])
+
+    def _count_checkpoint_copy(self, trainer: Trainer) -> list[str]:
+        """It is kept from one save to the next. Returns the note on it."""
+        if not trainer.saver.keeps_a_copy(trainer.run.steps):
+            return []
+        entries = capture({"model": trainer.model, "optimizer": trainer.optimizer}, trainer.ranks)
+        size = sum(piece.data.nbytes for piece in pieces_of(entries).values())
+        note = f"Checkpoints go through a copy of {show_size(size)}"
+        if self._trace.hardware.device == "cuda":
+            return [f"{note} in the host's memory."]
+        self._trace.ledger.resize(Block(Use.COMMUNICATION, "start-up", always=True), size)
+        return [f"{note}, counted as a communication buffer; checkpoint.background=false needs none."]
 
     def _costliest(self, trainer: Trainer, size: int | None) -> tuple[Costliest | None, Costliest | None]:
         if size not in self._found:

@@ -39,7 +39,7 @@ def make_plan(process: Apart, asked: Config, config: Config, device_type: str) -
     budget = budget_for(config, device_type)
     process.send(partial(plan_run, config, device_type, open_fields(asked), budget))
     try:
-        plan = _wait(process, None if required or budget else _SECONDS_TO_INFORM)
+        plan = _wait(process, config.run.slow_timeout if required or budget else _SECONDS_TO_INFORM)
     except UsageError as error:
         if required or not isinstance(error, CannotPlan):
             raise
@@ -78,8 +78,8 @@ def budget_for(config: Config, device_type: str) -> int | None:
 def _wait(process: Apart, limit: float | None) -> Plan:
     if not process.ended(_QUIET_SECONDS):
         print("Planning the run's memory...", file=sys.stderr, flush=True)
-        if not process.ended(limit and limit - _QUIET_SECONDS):
-            raise CannotPlan(f"It was not ready in {limit} s; run.dry_run=true waits for it.")
+        if limit is not None and not process.ended(max(limit - _QUIET_SECONDS, 0)):
+            raise CannotPlan(f"It was not ready in {limit:g} s. With run.dry_run=true it has run.slow_timeout.")
     plan = process.result()
     assert isinstance(plan, Plan)
     return plan

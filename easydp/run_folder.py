@@ -1,23 +1,50 @@
-"""Making a run's folder, without ever writing over another run."""
+"""A run's folder: made without writing over another run, and used by one launch at a time."""
 
+import errno
 import fcntl
 import json
 import os
 import re
-from contextlib import suppress
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from yaml import YAMLError
 
+from easydp import atomic, experiment
 from easydp.config import Config
 from easydp.config_file import load_config, save_config
 from easydp.errors import UsageError
 from easydp.memory.plan import Plan
 
-RUN_FILES = ("config.yaml", "plan.json", "metrics.jsonl", "summary.json", "model")
+RUN_FILES = ("config.yaml", "plan.json", "metrics.jsonl", "summary.json", "model", "checkpoints")
 _DRY_RUN_FILES = ("plan.json", "config.yaml")
+_LOCK = ".lock"
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether ranks were started in `folder`, or were about to be."""
+    with suppress(OSError):
+        if config := earlier_config(folder):
+            return not config.run.dry_run
+        # A launcher was killed as it claimed the folder, or only the checkpoints were copied here.
+        unwritten = not (path := folder / "config.yaml").exists() or not path.stat().st_size
+        return unwritten and ((folder / _LOCK).exists() or any(folder.glob("checkpoints/step-*/manifest.json")))
+    return False
+
+
+def earlier_config(folder: Path) -> Config | None:
+    """None unless a launcher has written it: a config.yaml of the user's own has values left open."""
+    with suppress(OSError, ValueError, TypeError, YAMLError):
+        config = load_config(folder / "config.yaml")
+        if config.run.dir and config.launch.nproc and config.train.micro_batch_size and config.parallel.shard:
+            return config
+    return None
 
 
 def check_free(folder: Path) -> None:
@@ -36,36 +63,105 @@ def check_free(folder: Path) -> None:
             raise _taken(folder, name)
 
 
-def create(config: Config, plan: Plan | None = None) -> Path:
-    """Claim the run's folder, set `config.run.dir` to it, and write config.yaml and plan.json."""
-    try:
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The kernel lets go of it when the launcher ends, however that happens."""
+    with _writing(folder):
+        lock = (folder / _LOCK).open("a+")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EWOULDBLOCK, errno.EACCES):
+                lock.seek(0)
+                holder = f" ({text})" if (text := lock.read().strip()) else ""
+                raise UsageError(
+                    f"run.dir={folder} is in use by another launch{holder}: let that end, or choose another folder."
+                ) from None
+            print(f"warning: {folder} cannot be locked, so a second launch would not be refused.", file=sys.stderr)
+        yield
+
+
+def make(config: Config) -> Path:
+    """Make the folder of a new run, and set `config.run.dir` to it."""
+    with _writing(Path(config.run.dir or "runs")):
         folder = _new_folder(config) if config.run.dir is None else Path(config.run.dir)
-        (folder if config.run.dry_run else folder / "logs").mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+    config.run.dir = str(folder)
+    return folder
+
+
+def create(config: Config, plan: Plan | None = None) -> Path:
+    """Claim a folder for a new run, set `config.run.dir` to it, and write config.yaml and plan.json."""
+    folder = make(config)
+    with _writing(folder):
         _clear_dry_run(folder)
         try:
             # Atomic, so of two launches that both found the folder free, one is refused here.
             (folder / "config.yaml").touch(exist_ok=False)
         except FileExistsError:
             raise _taken(folder, "config.yaml") from None
-        config.run.dir = str(folder)
-        save_config(config, folder / "config.yaml")
-        if plan:
-            plan.save(folder / "plan.json")
-    except OSError as error:
-        raise UsageError(f"The run's folder cannot be made ({error}): choose another with run.dir.") from error
+        _write_setup(folder, config, plan)
     return folder
 
 
-def record_end(folder: Path, status: str, world_size: int) -> None:
-    """Put `status` in summary.json, which a rank that was killed, or that failed early, has not written."""
+def prepare(config: Config, plan: Plan | None, inputs: experiment.Inputs, changed: bool) -> None:
+    """Write what the ranks read into a folder whose lock is held. If the experiment has `changed`, keep the old one."""
+    folder = Path(config.run.dir or "")
+    with _writing(folder):
+        (folder / "logs").mkdir(exist_ok=True)
+        clear_end(folder)  # first, or a longer run that is killed here would pass for finished
+        if changed and (earlier := earlier_config(folder)):
+            names = (folder / "logs" / f"config-{number}.yaml" for number in count(1))
+            save_config(earlier, next(name for name in names if not name.exists()))
+        atomic.write_text(folder / experiment.INPUTS, json.dumps(inputs, indent=2) + "\n")
+        _write_setup(folder, config, plan)
+        (folder / _LOCK).write_text(f"process {os.getpid()} on {socket.gethostname()}\n")
+
+
+def clear_end(folder: Path) -> None:
+    for path in (folder / "summary.json", *folder.glob("logs/rank-*.error.json")):
+        with suppress(OSError):
+            path.unlink()
+
+
+def record_end(folder: Path, world_size: int, ending: dict[str, Any]) -> None:
+    """Add `ending` to summary.json, which a rank that was killed, or that failed early, has not written."""
     path = folder / "summary.json"
     try:
         summary = json.loads(path.read_text())
     except (OSError, ValueError):
-        summary = {"steps": _last_logged_step(folder), "world_size": world_size}
+        summary = {"steps": last_logged_step(folder), "world_size": world_size}
+    summary.pop("error", None)  # rank 0 may know only that it lost another
     # If the disk is full or the folder gone, the failure that is about to be reported matters more.
     with suppress(OSError):
-        path.write_text(json.dumps({**summary, "status": status}, indent=2) + "\n")
+        atomic.write_text(path, json.dumps(summary | ending, indent=2) + "\n")
+
+
+def last_logged_step(folder: Path) -> int:
+    step = 0
+    with suppress(OSError, ValueError, KeyError, TypeError), (folder / "metrics.jsonl").open() as lines:
+        for line in lines:  # the last may be cut short
+            step = json.loads(line)["step"]
+    return step
+
+
+def _write_setup(folder: Path, config: Config, plan: Plan | None) -> None:
+    save_config(config, folder / "config.yaml")
+    if plan:
+        plan.save(folder / "plan.json")
+    else:
+        (folder / "plan.json").unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"The run's folder, {folder}, cannot be written ({error.strerror}): mend that, or choose another run.dir."
+        ) from error
 
 
 def _was_dry_run(folder: Path) -> bool:
@@ -101,17 +197,6 @@ def _new_folder(config: Config) -> Path:
 
 def _taken(folder: Path, evidence: str) -> UsageError:
     return UsageError(
-        f"run.dir={folder} already holds a run (it has {evidence}), and a run cannot be resumed: "
-        "choose another folder, or remove this one."
+        f"run.dir={folder} already holds a run or other work (it has {evidence}), which this launch would write over: "
+        "choose another folder."
     )
-
-
-def _last_logged_step(folder: Path) -> int:
-    step = 0
-    with (
-        suppress(OSError, ValueError),
-        (folder / "metrics.jsonl").open() as lines,
-    ):  # the last may be cut short
-        for line in lines:
-            step = json.loads(line)["step"]
-    return step

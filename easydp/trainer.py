@@ -1,18 +1,18 @@
 """The one training loop."""
 
-import math
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from easydp import precision
+from easydp import _torch, experiment, precision
 from easydp.blocks import repeated_blocks
-from easydp.callbacks.base import Callback, Record, Run
+from easydp.callbacks.base import Callback, Record, Requests, Run
 from easydp.callbacks.provenance import provenance
+from easydp.cluster.board import Phase, Progress
 from easydp.data.batch import Batch
 from easydp.data.loader import Loader, Work
 from easydp.describe import describe_loop, describe_memory
@@ -24,23 +24,35 @@ from easydp.optim.build import build_optimizer, build_schedule
 from easydp.parallel.ranks import join
 from easydp.parallel.wrapper import EasyDataParallel
 from easydp.recipe import Recipe
+from easydp.saving import Saver
+from easydp.statistics_guard import StatisticsGuard
+from easydp.votes import Votes
 
 
 class Trainer:
     """Trains `recipe` on this rank. Its config must have been through `easydp.settings.resolve`."""
 
-    def __init__(self, recipe: Recipe, callbacks: Sequence[Callback] = ()) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        callbacks: Sequence[Callback] = (),
+        *,
+        checkpoint: Path | None = None,
+        requests: Requests | None = None,
+        progress: Progress | None = None,
+    ) -> None:
         self.recipe, self.callbacks, self.config = recipe, callbacks, recipe.config
         config, train = self.config, self.config.train
         assert config.run.dir and config.parallel.shard, "the config has not been resolved"
         self.ranks = ranks = join()
+        self.progress = progress or Progress()
+        if train.deterministic:
+            torch.use_deterministic_algorithms(True)
 
         train_rows, eval_rows = recipe.datasets()
         self.train_data = Loader(train_rows, recipe.collate, config, ranks)
         self.eval_data = Loader(eval_rows, recipe.collate, config, ranks) if eval_rows else None
-        steps = train.steps
-        if steps is None:
-            steps = math.ceil(round((train.epochs or 0) * self.train_data.order.steps_per_epoch, 6))
+        steps = experiment.steps_of(config, len(train_rows))
 
         torch.manual_seed(train.seed)
         module = recipe.model(ranks.device).train()
@@ -61,59 +73,64 @@ class Trainer:
         )
         self.schedule = build_schedule(config.schedule, self.optimizer, steps)
 
+        self._divergence = Divergence(train.precision, steps)
+        self.saver = Saver(
+            config, self.train_data, self.model, self.optimizer, self.schedule, self.scaler, self._divergence, callbacks
+        )
+        start = self.saver.load(checkpoint) if checkpoint else 0
+
         description = recipe.describe(module) | describe_loop(config, self.train_data, self.optimizer, steps)
         description |= describe_memory(config, module) | tuning | {"folder": config.run.dir}
-        self.run = Run(config, Path(config.run.dir), ranks.rank, ranks.world_size, steps, len(train_rows), description)
+        description |= {"resumed": f"after step {start:,}, from {checkpoint}"} if checkpoint else {}
+        folder, rows, requests = Path(config.run.dir), len(train_rows), requests or Requests()
+        self.run = Run(config, folder, ranks.rank, ranks.world_size, steps, rows, description, start, requests)
         self.log = StepLog(ranks.device, "train/partial" if self.optimizer.updates_at_once else "train/skipped")
-        self.summary: dict[str, Any] = {
-            "steps": 0,
-            "world_size": ranks.world_size,
-            "train_examples": len(train_rows),
-        }
-        self._divergence = Divergence(train.precision, steps)
+        self.summary: dict[str, Any] = {"steps": start, "world_size": ranks.world_size, "train_examples": rows}
+        self._votes, self._statistics = Votes(ranks, requests), StatisticsGuard(module)
         cuda = ranks.device.type == "cuda"
         self._generator = torch.cuda.default_generators[ranks.device.index] if cuda else torch.default_generator
 
     def fit(self) -> dict[str, Any]:
-        """Evaluate, train, evaluate and export. Returns the summary."""
+        """Evaluate, train, evaluate and export, or stop and save when asked to. Returns the summary."""
         try:
             for callback in self.callbacks:
                 callback.on_start(self.run)
-            self._train()
-            if self.run.steps:
+            with _torch.while_compiling(self.progress.compiling):
+                finished = self._train()
+            if finished and self.run.steps:
                 self._export()
             peaks = self.ranks.exchange(peak_memory_bytes(self.ranks.device))
-            self._divergence.check_result()  # after the export, as one bad last batch leaves the weights sound
-            self.summary.update(status="finished", peak_memory_bytes=max(peaks))
-        except KeyboardInterrupt:
-            self.summary.update(status="interrupted")
-            raise
+            if finished:
+                self._divergence.check_result()  # after the export, as one bad last batch leaves the weights sound
+            self.summary.update(status="finished" if finished else "interrupted", peak_memory_bytes=max(peaks))
         except BaseException as error:
-            self.summary.update(status="failed", error=f"{type(error).__name__}: {error}")
+            self.progress.fail(error)
+            failed = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+            self.summary.update({"status": "interrupted"} if isinstance(error, KeyboardInterrupt) else failed)
             raise
         finally:
             self._end()
         return self.summary
 
-    def _train(self) -> None:
-        steps, every = range(1, self.run.steps + 1), self.config.train.eval_every
-        self.evaluate(0)
+    def _train(self) -> bool:
+        """Returns whether it came to the end."""
+        step, steps = self.run.start, self.run.steps
+        if self._owes_evaluation(step) or not self.saver.evaluation:
+            self.evaluate(step)
         self.log.restart_clock()
-        for step, work in zip(steps, self.train_data.training(steps), strict=True):
-            self.train_step(step, work)
-            self.summary["steps"] = step
-            for callback in self.callbacks:
-                callback.on_step(self.run, step)
-            pause = step == self.run.steps or (every and step % every == 0)
-            if pause or self.log.due:
-                self._report(self.log.fetch())
-                self._divergence.check()
-            if pause:
-                self.evaluate(step)
-                self.log.restart_clock()
+        with closing(self.train_data.training(range(step + 1, steps + 1))) as works:
+            while step < steps and not self._votes.stop:
+                step += 1
+                self.progress.mark(Phase.DATA, step)
+                self.train_step(step, next(works))
+                self._after_step(step)
+        self.progress.mark(Phase.SAVING, step)
+        self.saver.save(step, last=True)
+        return step >= steps and not self._owes_evaluation(step)
 
     def train_step(self, step: int, work: Work) -> None:
         """One update, on the loss summed over every rank's micro-batches and divided by their labelled items."""
+        self.progress.mark(Phase.FORWARD)
         items, tokens, _ = self.ranks.sum(work.counts)
         items = items.clamp(min=1)
         weight = self.ranks.world_size / items  # the wrapper averages over ranks, and a sum is wanted
@@ -126,29 +143,69 @@ class Trainer:
             with self.model.filler():
                 self._backward(batch, weight)
         if not work.batches and not work.fillers:
-            self.model.sync_gradients()
+            self.model.sync_gradients()  # before the vote, which must come at the same place on every rank
 
+        self.progress.mark(Phase.UPDATE)
+        self._votes.cast()
         lr = self.optimizer.param_groups[0]["lr"]
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.scaler.update()
         self.schedule.step()
         assert isinstance(self.optimizer.grad_norm, Tensor)
-        self.log.add(step, lr, self.ranks.sum(total) / items, self.optimizer.grad_norm, tokens)
+        self._statistics.after_step(self.optimizer.grad_norm)
+        self.log.add(step, lr, self.ranks.sum(total) / items, self.optimizer.grad_norm, tokens, work.rows)
 
     def _backward(self, batch: Batch, weight: Tensor) -> Tensor:
+        self.progress.mark(Phase.FORWARD)
         with self._autocast():
-            loss = self.recipe.loss(self.model, batch)
-        self.scaler.scale(loss * weight).backward()
+            loss = self._loss(batch)
+        self.progress.mark(Phase.BACKWARD)
+        # A loss that is not finite may have a finite gradient. Times zero it is NaN, and has the step skipped.
+        self.scaler.scale(loss * (weight + loss.detach() * 0)).backward()
         return loss.detach()
 
+    def _loss(self, batch: Batch) -> Tensor:
+        """A mean over no items, times their count, is NaN."""
+        loss = self.recipe.loss(self.model, batch)
+        return loss if batch.items else loss.nan_to_num(0, 0, 0)
+
+    def _after_step(self, step: int) -> None:
+        self.progress.mark(Phase.CALLBACKS)
+        self.summary["steps"] = step
+        for callback in self.callbacks:
+            callback.on_step(self.run, step)
+        votes = self._votes
+        votes.count()
+        if step == self.run.start + 1:
+            self.saver.after_first_step(self.run.steps)
+        evaluates, saves = self._owes_evaluation(step), votes.save or self.saver.is_due(step)
+        if evaluates or saves or votes.stop or step == self.run.steps or self.log.due:
+            self._report(self.log.fetch())
+            self._divergence.check()
+            self.saver.check()
+        if evaluates and not votes.stop:
+            self.evaluate(step)
+            self.log.restart_clock()
+        if (saves or votes.save or self.saver.is_best(step)) and step < self.run.steps and not votes.stop:
+            self.progress.mark(Phase.SAVING)
+            self.saver.save(step, last=False)
+        votes.save = False
+
+    def _owes_evaluation(self, step: int) -> bool:
+        every = self.config.train.eval_every
+        due = step == 0 or step >= self.run.steps or bool(every and step % every == 0)
+        return due and self.eval_data is not None and self.saver.evaluation.get("step") != step
+
     def evaluate(self, step: int) -> None:
-        """Report the held-out loss."""
-        self.model.sync_buffers()
+        """Report the held-out loss, unless the run is stopped before the last batch."""
         if self.eval_data is not None:
-            results = self.evaluate_on(self.eval_data.evaluation())
-            self.summary.update(results)
-            self._report([{"step": step, **results}])
+            self.progress.mark(Phase.EVALUATION, step)
+            self.model.sync_buffers()
+            with closing(self.eval_data.evaluation()) as works:
+                results = self.evaluate_on(self._votes.until_stopped(works))
+            if results["eval/examples"] == len(self.eval_data.rows):
+                self._report([{"step": step, **results}])
 
     @torch.no_grad()
     def evaluate_on(self, works: Iterable[Work]) -> Record:
@@ -157,9 +214,10 @@ class Trainer:
         self.model.eval()
         with self._autocast():
             for work in works:
+                self.progress.mark(Phase.EVALUATION)
                 sums[1:] += work.counts
                 for batch in work.batches:
-                    sums[0] += self.recipe.loss(self.model, batch)
+                    sums[0] += self._loss(batch)
                 for batch in work.fillers:
                     self.recipe.loss(self.model, batch)
         self.model.train()
@@ -167,6 +225,8 @@ class Trainer:
         return {"eval/loss": loss / max(items, 1), "eval/examples": int(rows), "eval/items": int(items)}
 
     def _export(self) -> None:
+        self.progress.mark(Phase.EXPORT)
+        self.model.sync_buffers()
         # Fully sharded weights are gathered on the host, as they may not fit on one device.
         module = self.model.unwrap("cpu") if self.config.parallel.shard == "full" else self.model.module
         self.model.hide_buckets()
@@ -195,15 +255,19 @@ class Trainer:
 
     def _report(self, records: list[Record]) -> None:
         self._divergence.observe(records)
+        self.saver.observe(records)
         for callback in self.callbacks if records else ():
             callback.on_metrics(self.run, records)
 
     def _end(self) -> None:
         """Every callback hears of the end, even if the device or another callback has failed."""
+        self.progress.end()
+        self.summary.update({key: value for key, value in self.saver.evaluation.items() if key != "step"})
         self.summary.setdefault("peak_memory_bytes", peak_memory_bytes(self.ranks.device))
         if self.ranks.rank == 0:
             self.summary.update(provenance())
         with ExitStack() as ending:
+            ending.callback(self.saver.finish)
             for callback in reversed(self.callbacks):
                 ending.callback(callback.on_end, self.run, self.summary)
             self._report(self.log.fetch())

@@ -29,11 +29,11 @@ class Collect(Callback):
         return [record[key] for record in self.records if key in record]
 
 
-def build(overrides, folder, callbacks=(), recipe=MaskedLanguageModel):
+def build(overrides, folder, callbacks=(), recipe=MaskedLanguageModel, **options):
     ranks = join()
     config = resolve(compose([*DEFAULTS, *overrides]), ranks.device.type, ranks.world_size)
     config.run.dir = str(folder)
-    return Trainer(recipe(config), callbacks)
+    return Trainer(recipe(config), callbacks, **options)
 
 
 def fit(*overrides, recipe=MaskedLanguageModel):

@@ -5,10 +5,8 @@ import pty
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from threading import Thread
@@ -19,55 +17,18 @@ import pytest
 import cli
 from easydp.cluster.devices import usable_cores
 from easydp.fast import cpu
+from running import Live, start_own, wait_until, watched
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-PROJECT = Path(__file__).parent / "user_project"
-
 
 def start_toy(cwd: Path, *arguments: str, stdout: int = subprocess.PIPE, **env: str) -> subprocess.Popen[str]:
-    arguments = (f"--config-dir={PROJECT / 'conf'}", *arguments, "recipe=toy", "memory.plan=false", "run.dir=run")
-    path = os.pathsep.join([str(PROJECT), os.environ["PYTHONPATH"]])
-    return cli.start(*arguments, cwd=cwd, env={"PYTHONPATH": path, **env}, stdout=stdout)
+    return start_own(cwd, *arguments, "recipe=toy", "memory.plan=false", stdout=stdout, **env)
 
 
-def wait_until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
-
-
-@dataclass
-class Live:
-    launcher: subprocess.Popen[str]
-    run: cli.RunFolder
-    ranks: list[psutil.Process]
-    descendants: list[psutil.Process]
-
-    def survivors(self) -> list[psutil.Process]:
-        alive = []
-        for process in self.descendants:
-            with suppress(psutil.NoSuchProcess):
-                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                    alive.append(process)
-        return alive
-
-
-@contextmanager
-def training(cwd: Path, *arguments: str, stdout: int = subprocess.PIPE, **env: str) -> Iterator[Live]:
+def training(cwd: Path, *arguments: str, stdout: int = subprocess.PIPE, **env: str) -> AbstractContextManager[Live]:
     """A run that would go on for hours, once it has logged a step."""
-    launcher = start_toy(cwd, "train.steps=1000000", *arguments, stdout=stdout, **env)
-    metrics = cwd / "run" / "metrics.jsonl"
-    try:
-        wait_until(lambda: launcher.poll() is not None or (metrics.exists() and metrics.read_text() != ""), 120)
-        assert launcher.poll() is None, cli.finish(launcher).stderr
-        parent = psutil.Process(launcher.pid)
-        ranks = sorted(parent.children(), key=lambda rank: int(rank.environ()["RANK"]))
-        yield Live(launcher, cli.RunFolder(cwd / "run"), ranks, parent.children(recursive=True))
-    finally:
-        launcher.kill()
-        cli.finish(launcher)
+    return watched(start_toy(cwd, "train.steps=1000000", *arguments, stdout=stdout, **env), cwd / "run")
 
 
 @contextmanager
@@ -110,17 +71,19 @@ def test_ranks_stay_on_loopback_share_the_cores_and_stop_on_ctrl_c(
         live.launcher.send_signal(signal.SIGINT)
         result = cli.finish(live.launcher)
         assert result.returncode == 130
-        assert result.stderr.splitlines() == [f"Interrupted by SIGINT. The run so far is in {live.run.dir}"]
+        checkpoint = live.run.dir / "checkpoints" / f"step-{live.run.summary['steps']}"
+        assert f"Interrupted by SIGINT. The last checkpoint is {checkpoint}." in result.stderr
         assert live.run.summary["status"] == "interrupted"
         assert live.survivors() == []
 
 
 def test_a_killed_rank_is_named_with_its_signal(tmp_path: Path) -> None:
-    with training(tmp_path) as live:
+    with training(tmp_path, "launch.max_restarts=0") as live:
         live.ranks[0].kill()
         result = cli.finish(live.launcher)
         assert result.returncode == 1
-        assert result.stderr.startswith("Rank 0 was killed by SIGKILL.")
+        assert result.stderr.startswith("Rank 0 was killed by SIGKILL at step ")
+        assert "when memory runs out" in result.stderr
         assert live.run.summary["status"] == "failed"
         assert live.run.summary["steps"] >= 1
         assert live.survivors() == []
@@ -134,11 +97,11 @@ def test_ranks_keep_the_users_environment_and_die_with_the_launcher(tmp_path: Pa
 
 
 def test_an_exception_is_reported_once_with_its_rank_and_line(tmp_path: Path) -> None:
-    result = cli.finish(start_toy(tmp_path, "recipe.fault=raise"))
+    result = cli.finish(start_toy(tmp_path, "recipe.fault=raise", "launch.max_restarts=0"))
     run = cli.RunFolder(tmp_path / "run")
     lines = result.stderr.splitlines()
     assert result.returncode == 1
-    assert lines[0] == "Rank 1 failed:"
+    assert lines[0] == "Rank 1 failed at step 2, in forward:"
     assert 'toy.py", line' in lines[-4]
     assert lines[-2:] == ["ZeroDivisionError: the toy broke", f"Its log: {run.dir / 'logs' / 'rank-1.log'}"]
     assert len(lines) <= 12
@@ -156,7 +119,7 @@ def test_each_job_of_a_sweep_has_its_own_folder_and_outcome(tmp_path: Path) -> N
     result = cli.finish(start_toy(tmp_path, "--multirun", "recipe.fault=refuse,none", "launch.nproc=1"))
     first, second = (cli.RunFolder(tmp_path / "run" / name) for name in "01")
     assert result.returncode == 1
-    assert result.stderr.splitlines()[:-1] == ["Rank 0 failed: the toy was misused"]
+    assert result.stderr.splitlines()[:-1] == ["Rank 0 failed at step 2, in forward: the toy was misused"]
     assert (first.summary["status"], second.summary["status"]) == ("failed", "finished")
     assert sorted(tmp_path.glob("*")) + sorted(tmp_path.glob("*/*")) == [
         tmp_path / "run",

@@ -73,7 +73,7 @@ def test_a_run_that_cannot_fit_is_refused_with_nothing_made(tmp_path):
 
 @pytest.mark.parametrize(("fault", "words"), [("allocate", "ran out of memory"), ("die", "was killed by SIGKILL")])
 def test_a_rank_that_runs_out_shows_the_plan_and_ends_the_run(tmp_path, fault, words):
-    result = hungry(tmp_path, f"recipe.fault={fault}")
+    result = hungry(tmp_path, f"recipe.fault={fault}", "launch.max_restarts=0")
     assert result.returncode == 1
     assert f"Rank 1 {words}" in result.stderr
     assert "Try next: train.micro_batch_size=2" in result.stderr

@@ -1,6 +1,7 @@
 """Every private or version-dependent corner of torch that easydp uses, so that an upgrade has one place to check."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -101,6 +102,27 @@ def is_view(tensor: Tensor) -> bool:
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Whether the module's own buffer of that name is in its state dict."""
     return buffer not in module._non_persistent_buffers_set
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` was given, if this is what it returned."""
+    original = module._modules.get("_orig_mod")
+    return module if original is None else original
+
+
+@contextmanager
+def while_compiling(tell: Callable[[bool], None]) -> Iterator[None]:
+    """Call `tell(True)` as any compilation starts, a backward pass's too, and `tell(False)` as it ends."""
+    from torch._dynamo.callback import callback_handler as handler
+
+    start = handler.register_start_callback(lambda _: tell(True))
+    end = handler.register_end_callback(lambda _: tell(False))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset() has dropped them
+            handler.remove_start_callback(start)
+            handler.remove_end_callback(end)
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:

@@ -1,13 +1,40 @@
 """What a callback is told, and when."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from easydp.config import Config
 
-Record = dict[str, float]
-"""One line of metrics.jsonl: `step` with either `train/*` and `perf/*` values, or `eval/*` values."""
+Record = dict[str, Any]
+"""One line of metrics.jsonl: `step` with either `train/*` and `perf/*` values, or `eval/*` values.
+
+All are numbers, but for `train/rows`: the indices of the rows of a step that was not finite.
+"""
+
+
+class Requests:
+    """What a callback or a signal asks of the loop. One rank's request is enough.
+
+    It is met as a step ends: this one if its update has yet to begin, or else the next. A stop also cuts an
+    evaluation short.
+    """
+
+    def __init__(self) -> None:
+        self._stop = self._save = False
+
+    def stop(self) -> None:
+        """Save and end the run as `interrupted`."""
+        self._stop = True
+
+    def save(self) -> None:
+        self._save = True
+
+    def take(self) -> tuple[bool, bool]:
+        """For the loop: whether to stop, and whether to save."""
+        if save := self._save:
+            self._save = False
+        return self._stop, save
 
 
 @dataclass(frozen=True)
@@ -21,13 +48,15 @@ class Run:
     steps: int
     train_examples: int
     description: dict[str, str]  # the start-up summary, in order: "model" -> "bert-base, 110M parameters"
+    start: int = 0  # the steps that were done before a resume
+    requests: Requests = field(default_factory=Requests)
 
 
 class Callback:
     """Observes a run and never changes its maths. Every method is called on every rank."""
 
     def on_start(self, run: Run) -> None:
-        """Before the first evaluation or step."""
+        """Before the first evaluation or step, and again in each process that resumes the run."""
 
     def on_step(self, run: Run, step: int) -> None:
         """After each step, counted from 1. On a GPU its work may still be queued."""
@@ -37,3 +66,10 @@ class Callback:
 
     def on_end(self, run: Run, summary: dict[str, Any]) -> None:
         """Once, however the run ended. `summary` is the content of summary.json."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What to keep in a checkpoint: numbers, text and tensors, in lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """On a resume, before `on_start`."""

@@ -12,11 +12,14 @@ _WITHHELD = {
     "train/partial": "the weights that it touched were not updated",
 }
 _MAX_WARNINGS = 5
+_MAX_ROWS = 16
 
 
 class ConsoleReport(Callback):
-    def __init__(self, output: Output) -> None:
-        self._output = output
+    """If the ranks were `restarted`, the set-up is on the screen already."""
+
+    def __init__(self, output: Output, restarted: bool = False) -> None:
+        self._output, self._restarted = output, restarted
         self._pace = Pace(0)
         self._progress: Bar | Lines = Lines(output, self._pace)
         self._loss_before: float | None = None
@@ -26,12 +29,13 @@ class ConsoleReport(Callback):
     def on_start(self, run: Run) -> None:
         if run.rank != 0:
             return
-        for label, text in run.description.items():
-            self._output.paragraph(label, text)
-        self._output.console.line()
+        if not self._restarted:
+            for label, text in run.description.items():
+                self._output.paragraph(label, text)
+            self._output.console.line()
         self._pace.steps = run.steps
         if self._output.is_terminal and run.steps:
-            self._progress = Bar(self._output, self._pace)
+            self._progress = Bar(self._output, self._pace, run.start)
 
     def on_metrics(self, run: Run, records: list[Record]) -> None:
         if run.rank != 0:
@@ -66,6 +70,14 @@ class ConsoleReport(Callback):
         if summary.get("model"):
             self._output.line("saved", str(summary["model"]))
 
+    def state_dict(self) -> dict[str, Any]:
+        totals = {"tokens": self._pace.tokens, "seconds": self._pace.seconds, "withheld": self._withheld}
+        return {**totals, "loss_before": self._loss_before, "evaluation": self._last_evaluation}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pace.tokens, self._pace.seconds, self._withheld = state["tokens"], state["seconds"], state["withheld"]
+        self._loss_before, self._last_evaluation = state["loss_before"], state["evaluation"]
+
     def _evaluated(self, record: Record) -> None:
         self._last_evaluation = record
         if record["step"] == 0:
@@ -79,7 +91,13 @@ class ConsoleReport(Callback):
                 self._withheld += 1
                 if self._withheld <= _MAX_WARNINGS:
                     more = "; any more are only counted" if self._withheld == _MAX_WARNINGS else ""
-                    self._warn(f"step {record['step']}: a gradient was not finite, so {effect}{more}")
+                    self._warn(f"step {record['step']}: a gradient was not finite, so {effect}{_rows(record)}{more}")
 
     def _warn(self, text: str) -> None:
         self._output.line("warning", text, "bold yellow")
+
+
+def _rows(record: Record) -> str:
+    rows = record.get("train/rows", [])
+    rest = f" and {len(rows) - _MAX_ROWS:,} more in metrics.jsonl" * (len(rows) > _MAX_ROWS)
+    return f" (rows {', '.join(map(str, rows[:_MAX_ROWS]))}{rest})" if rows else ""

@@ -20,12 +20,14 @@ class Pace:
         self.tokens = 0.0
         self.seconds = 0.0
         self._recent: deque[Record] = deque(maxlen=_RECENT_STEPS)
+        self._first: int | None = None  # of this process
 
     def add(self, record: Record) -> None:
         self.tokens += record["train/tokens"]
         self.seconds += record["perf/step_s"]
         # The first step pays for warm-up and compilation, which says nothing of the time left.
-        if self._recent and self._recent[0]["step"] == 1:
+        self._first = self._first or record["step"]
+        if self._recent and self._recent[0]["step"] == self._first:
             self._recent.popleft()
         self._recent.append(record)
 
@@ -35,7 +37,7 @@ class Pace:
         speed = sum(record["train/tokens"] for record in self._recent) / seconds
         status = f"loss {last['train/loss']:.4f}  {speed:,.0f} tokens/s"
         left = (self.steps - last["step"]) * seconds / len(self._recent)
-        return f"{status}  {duration(left)} left" if 1 < last["step"] < self.steps else status
+        return f"{status}  {duration(left)} left" if self._first < last["step"] < self.steps else status
 
 
 class Lines:
@@ -60,7 +62,7 @@ class Lines:
 class Bar:
     """Redrawn as metrics arrive, not by a thread that would compete with the training loop."""
 
-    def __init__(self, output: Output, pace: Pace) -> None:
+    def __init__(self, output: Output, pace: Pace, start: int = 0) -> None:
         self._pace = pace
         self._progress = Progress(
             TextColumn(f"{'step':<10}", style="bold"),
@@ -72,7 +74,7 @@ class Bar:
             auto_refresh=False,
             redirect_stderr=False,  # it belongs in the rank's log file
         )
-        self._task = self._progress.add_task("", total=pace.steps)
+        self._task = self._progress.add_task("", total=pace.steps, completed=start)
         self._progress.start()
         output.console.show_cursor(True)  # a rank that is killed could not give the cursor back
 

@@ -1,84 +1,71 @@
-"""Ranks on this machine, started and watched by torchrun's elastic agent."""
+"""Ranks on this machine: what they are started with, and what is told of one that was killed."""
 
 import os
 import resource
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
-
-from easydp.cluster.failures import RunFailed, root_cause
-from easydp.cluster.loopback import LOOPBACK, default_environment, loopback_store
-from easydp.config_file import load_config
+from easydp.cluster.agent import Agent
+from easydp.cluster.attempt import Attempt, Outcome
+from easydp.cluster.board import Progress
+from easydp.cluster.failures import how_it_died
+from easydp.cluster.loopback import default_environment
+from easydp.cluster.stalls import Limits
+from easydp.config import Config
 from easydp.fast.cpu import environment as allocator_environment
 from easydp.memory import exhausted
-from easydp.memory.hardware import MAPPED_ALLOCATOR
+from easydp.memory.hardware import MAPPED_ALLOCATOR, largest_resident_bytes, returns_memory
 from easydp.memory.plan import Plan
 
-AGENT_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 SHOW_CURSOR = "\x1b[?25h"
 
 
-def run_ranks(folder: Path, device_type: str, nproc: int, cpu_tuning: bool, mapped: bool = False) -> None:
-    """Run `nproc` ranks on the config in `folder` to their end. Raises `RunFailed` unless all succeed."""
-    with (
-        _environment(_rank_environment(folder, device_type, nproc, cpu_tuning, mapped)),
-        _signal_handlers_restored(),
-        _stderr_to(folder / "logs" / "launcher.log"),
-        TemporaryDirectory(prefix="easydp-agent-") as scratch,
-    ):
-        store, largest_before = loopback_store(), _largest_child()
-        agent = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=nproc,
-            run_id="easydp",
-            rdzv_backend="static",
-            rdzv_endpoint=f"{LOOPBACK}:{store.port}",
-            rdzv_configs={"rank": 0},
-            local_addr=LOOPBACK,
-            max_restarts=0,
-            logs_specs=DefaultLogsSpecs(log_dir=scratch),
-        )
-        try:
-            elastic_launch(agent, sys.executable)("-u", "-m", "easydp.worker")
-        except SignalException as stop:
-            _tidy_terminal()
-            report = f"Interrupted by {stop.sigval.name}. The run so far is in {folder}"
-            raise RunFailed(report, 128 + stop.sigval, interrupted=True) from None
-        except ChildFailedError as error:
-            _tidy_terminal()
-            exits = {rank: (end.exitcode, float(end.timestamp)) for rank, end in error.failures.items()}
-            raise root_cause(folder, nproc, exits, _memory_report(folder, device_type, largest_before)) from None
-        finally:
-            del store
+def start_and_watch(
+    config: Config, device_type: str, checkpoint: Path | None, restarts: int, signals: list[int]
+) -> Outcome:
+    """Run the ranks once, on the run's config.yaml, from `checkpoint`. `signals` grows as the launcher gets them."""
+    assert config.run.dir and config.launch.nproc
+    folder, nproc = Path(config.run.dir), config.launch.nproc
+    with TemporaryDirectory(prefix="easydp-agent-") as scratch:
+        board = Path(scratch, "board")
+        # These are not arguments, because the agent expands `$` in those.
+        own = {"RUN_DIR": folder, "LAUNCHER_PID": os.getpid(), "BOARD": board}
+        own |= {"CHECKPOINT": checkpoint or "", "RESTARTS": restarts}
+        variables = _defaults(config, device_type) | os.environ | {f"EASYDP_{k}": str(v) for k, v in own.items()}
+        largest_before = largest_resident_bytes(resource.RUSAGE_CHILDREN)
+        with _environment(variables), _stderr_to(folder / "logs" / "launcher.log") as say:
+            progress = Progress.new_board(board, nproc)
+            attempt = Attempt(Agent(nproc, Path(scratch)), progress, folder, signals, say)
+            outcome = attempt.watch(Limits(config.run.stall_timeout, config.run.slow_timeout))
+    if outcome.failure or outcome.at_once:
+        _tidy_terminal()
+    if (failure := outcome.failure) and failure.cause == how_it_died(-signal.SIGKILL):
+        outcome.failure = replace(failure, text=f"{failure.text} {_on_memory(config, device_type, largest_before)}")
+    return outcome
 
 
-def _largest_child() -> int:
-    """The peak resident size of any process that this one has started and seen end."""
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _memory_report(folder: Path, device_type: str, largest_before: int) -> str | None:
+def _on_memory(config: Config, device_type: str, largest_before: int) -> str:
     """A GPU that runs out raises an error, so a rank that was killed on one lacked the host's memory."""
-    if device_type != "cpu" or (plan := Plan.load(folder / "plan.json")) is None:
-        return None
-    used = {"total": _largest_child()} if _largest_child() > largest_before else {}
-    return exhausted.compare(plan, used, load_config(folder / "config.yaml"))
+    advice = "The kernel does that when memory runs out: if so, lower train.micro_batch_size or launch.nproc."
+    if device_type != "cpu" or (plan := Plan.load(Path(config.run.dir or "", "plan.json"))) is None:
+        return advice
+    largest = largest_resident_bytes(resource.RUSAGE_CHILDREN)
+    return f"{advice}\n{exhausted.compare(plan, {'total': largest} if largest > largest_before else {}, config)}"
 
 
-def _rank_environment(folder: Path, device_type: str, nproc: int, cpu_tuning: bool, mapped: bool) -> dict[str, str]:
-    defaults = default_environment(nproc)
-    if device_type == "cpu" and (mapped or cpu_tuning):
-        defaults |= MAPPED_ALLOCATOR if mapped else allocator_environment()
-    # The folder is not an argument, because the agent expands `$` in those.
-    return {**defaults, **os.environ, "EASYDP_RUN_DIR": str(folder), "EASYDP_LAUNCHER_PID": str(os.getpid())}
+def _defaults(config: Config, device_type: str) -> dict[str, str]:
+    """The variables that the ranks get unless the user has set them."""
+    defaults = default_environment(config.launch.nproc or 1)
+    if device_type == "cuda":
+        return defaults | ({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if config.train.deterministic else {})
+    if returns_memory(config):
+        return defaults | MAPPED_ALLOCATOR
+    return defaults | (allocator_environment() if config.fast.cpu_tuning else {})
 
 
 def _tidy_terminal() -> None:
@@ -101,26 +88,23 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _signal_handlers_restored() -> Iterator[None]:
-    """The agent installs handlers of its own and leaves them in place."""
-    before = {number: signal.getsignal(number) for number in AGENT_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
-def _stderr_to(path: Path) -> Iterator[None]:
-    """Keep the agent's warnings, from Python and from C++, off the terminal."""
+def _stderr_to(path: Path) -> Iterator[Callable[[str], None]]:
+    """Keep the agent's warnings, from Python and from C++, off the terminal. Yields what prints there, and logs."""
     sys.stderr.flush()
     terminal = os.dup(2)
+
+    def say(text: str) -> None:
+        for descriptor in (terminal, 2):
+            with suppress(OSError):  # the terminal may be gone, or the disk full
+                # On a terminal the cursor is at the end of the progress bar.
+                os.write(descriptor, ("\n" * os.isatty(descriptor) + text + "\n").encode(errors="backslashreplace"))
+
     with path.open("a") as log:
         os.dup2(log.fileno(), 2)
     try:
-        yield
+        yield say
     finally:
-        sys.stderr.flush()
+        with suppress(OSError):
+            sys.stderr.flush()
         os.dup2(terminal, 2)
         os.close(terminal)

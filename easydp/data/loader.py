@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +28,7 @@ class Work:
     seeds: list[int]  # for dropout, one per micro-batch
     counts: torch.Tensor  # labelled items, tokens and rows
     fillers: list[Batch] = field(default_factory=list)  # to run after `batches`, for no result
+    rows: Indices = field(default_factory=lambda: np.empty(0, np.intp))  # of the whole batch, on all ranks
 
 
 class Loader:
@@ -43,13 +44,13 @@ class Loader:
         # Under full sharding each pass needs every rank's rows of the weights.
         self._equal_passes = config.parallel.shard == "full"
 
-    def training(self, steps: range) -> Iterator[Work]:
+    def training(self, steps: range) -> Generator[Work]:
         def prepare(step: int) -> Work:
             return self._prepare(self.order.batch(step), (Use.TRAIN_ROW, step))
 
         return self._ahead(partial(prepare, step) for step in steps)
 
-    def evaluation(self) -> Iterator[Work]:
+    def evaluation(self) -> Generator[Work]:
         """Each row once, on one rank, with the same randomness in every evaluation."""
         return self._ahead(partial(self._prepare, batch, (Use.EVAL_ROW, 0)) for batch in self.evaluation_batches())
 
@@ -74,7 +75,7 @@ class Loader:
             sum(b.tokens for b in batches),
             sum(len(parts[i]) for i in own),
         ]
-        work = Work(batches, derive(self.order.seed, Use.DROPOUT, step, own).tolist(), torch.tensor(counts))
+        work = Work(batches, derive(self.order.seed, Use.DROPOUT, step, own).tolist(), torch.tensor(counts), rows=batch)
         if self._equal_passes and len(own) * self.ranks.world_size < len(parts):
             work.fillers.append(batches[-1] if batches else self.collated(parts[-1], key))
         if self.ranks.device.type != "cuda":
@@ -82,7 +83,7 @@ class Loader:
         with torch.cuda.device(self.ranks.device):  # a new thread would otherwise open a context on card 0
             return map_tensors(torch.Tensor.pin_memory, work)
 
-    def _ahead(self, jobs: Iterable[Callable[[], Work]]) -> Iterator[Work]:
+    def _ahead(self, jobs: Iterable[Callable[[], Work]]) -> Generator[Work]:
         with ThreadPoolExecutor(1, "easydp-data") as thread:
             queue: deque[Future[Work]] = deque()
             for job in jobs:

@@ -1,5 +1,7 @@
 """What a plan assumes of the machine: its speeds, and the memory that is not in tensors."""
 
+import resource
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,6 +82,11 @@ def process_bytes(model: nn.Module | None = None) -> int:
     weights = sum(p.nbytes for p in model.parameters() if p.is_cpu) if model else 0
     size = max((resident_bytes() or 2 * _BARE_PROCESS) - weights, _BARE_PROCESS)
     return size + -size % (16 * MIB)
+
+
+def largest_resident_bytes(who: int) -> int:
+    """The peak that getrusage gives: this process's, or the largest of its children's that have ended."""
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def resident_bytes(field: str = "VmRSS") -> int | None:

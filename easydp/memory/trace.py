@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from easydp import _torch
 from easydp._torch import fake
 from easydp._torch.fake import OpOverload
-from easydp.cluster.failures import last_frames
+from easydp.cluster.frames import last_frames
 from easydp.errors import UsageError
 from easydp.memory import cuda_rules, offload
 from easydp.memory.apart import CannotPlan

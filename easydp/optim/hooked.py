@@ -78,6 +78,11 @@ class HookedOptimizer(Optimizer):
         self._refusals = [each.register_step_pre_hook(_refuse_step) for each in refusing]
         self._ready = True
 
+    @property
+    def original(self) -> Optimizer:
+        """The optimizer that was prepared."""
+        return self._original
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(self._original, Combined):
             self._original.add_defaults(param_group)
@@ -142,12 +147,19 @@ class HookedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The plain optimizer's, with whole tensors. When sharded, every rank must call it."""
+        return self._state_dict(whole_state.collect)
+
+    def own_state_dict(self) -> dict[str, Any]:
+        """For a checkpoint: sharded state is given as this rank's `Part`s, and no other rank is asked for its own."""
+        return self._state_dict(whole_state.collect if self._overridden("state_dict") else whole_state.offer)
+
+    def _state_dict(self, convert: Callable[[Any, list[Any]], Any]) -> dict[str, Any]:
         if self._removed:
             return self._original.state_dict()
         saver: Any = self._original if self._overridden("state_dict") else self
         own = self.state
         if self._sharded:
-            vars(saver)["state"] = whole_state.collect(own, self._reducer.ordered(self._updates.with_own_state))
+            vars(saver)["state"] = convert(own, self._reducer.ordered(self._updates.with_own_state))
         try:
             return super().state_dict() if saver is self else saver.state_dict()
         finally:
@@ -164,14 +176,16 @@ class HookedOptimizer(Optimizer):
             whole_state.check_shapes(loaded["state"], {key: p for key, p in params.items() if p in elementwise})
             sharded = {key for key, p in params.items() if self._sharded and p not in self._loose}
             waiting.update({params[key]: dict(value) for key, value in loaded["state"].items() if key in sharded})
-            return {**loaded, "state": {key: v for key, v in loaded["state"].items() if key not in sharded}}
+            rest = {key: whole_state.in_memory(v) for key, v in loaded["state"].items() if key not in sharded}
+            return {**loaded, "state": rest}
 
         loader = self._original if self._overridden("load_state_dict") else self
         if loader is self:
             with self.register_load_state_dict_pre_hook(keep_off_the_device):
                 super().load_state_dict(state_dict)
         else:
-            loader.load_state_dict(state_dict)
+            read = {key: whole_state.in_memory(values) for key, values in state_dict["state"].items()}
+            loader.load_state_dict({**state_dict, "state": read})
         loaded_groups, loaded_state = loader.param_groups, loader.state
         vars(loader).update(param_groups=groups, state=state)
         for group, loaded in zip(groups, loaded_groups, strict=True):

@@ -28,6 +28,7 @@ class ShareUpdates:
         self._sharded, self._at_once = sharded, at_once
         self.ranks_summed = torch.full((), float(reducer.ranks.world_size), device=reducer.ranks.device)
         self.group_of: dict[Tensor, int] = {}
+        self._places: dict[Tensor, int] = {}  # in `group_of`
         self.with_own_state: set[Bucket] = set()  # those whose state has been cut to this rank's part
         self.retired = False
         self._claims = {engine: Claim(self, sharded, engine.elementwise, at_once) for engine in engines}
@@ -44,6 +45,7 @@ class ShareUpdates:
     def claim(self, group_of: dict[Tensor, int]) -> None:
         """Take the gradients of these parameters. Each comes with the index of its group."""
         self.group_of.update(group_of)
+        self._places = {p: place for place, p in enumerate(self.group_of)}
         self._reducer.claim({p: self._claims[self.engine_of(self._groups[index])] for p, index in group_of.items()})
 
     @torch.no_grad()
@@ -87,9 +89,11 @@ class ShareUpdates:
 
     def norm(self) -> Tensor | None:
         """Of the step's summed gradient, over all ranks' shares. None if no share came."""
-        # The norm of the buckets' norms is that of their shares.
+        # The norm of the buckets' norms is that of their shares. The order that they came in depends on the step
+        # before, and would change the rounding after a resume.
+        held = (*self._norms.items(), *((bucket, share) for bucket, (share, _) in self._shares.items()))
         by_copies = defaultdict(list)
-        for bucket, part in (*self._norms.items(), *((b, share) for b, (share, _) in self._shares.items())):
+        for bucket, part in sorted(held, key=lambda entry: self._places[entry[0].params[0]]):
             by_copies[bucket.copies].append(part)
         if not by_copies or not self._sharded:
             return total_norm(by_copies[1]) if by_copies else None

@@ -7,6 +7,7 @@ OwnedBucket   one rank sums and updates all of it                 optimizers tha
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import torch
@@ -21,6 +22,18 @@ BUCKET_BYTES = 25 * 2**20
 _OWNERS = 8  # a small model is split for at most this many, or its collectives would grow with the ranks
 _WORTH_KEEPING = 4 * 2**20  # bytes; malloc reuses smaller blocks by itself
 _ALIGN = 16  # elements; vectorised kernels need each tensor to start on such a boundary
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of a tensor's elements, counted with its dimensions in `order`; None is the usual one."""
+
+    start: int
+    stop: int
+    order: tuple[int, ...] | None = None
+
+    def of(self, whole: Tensor) -> Tensor:
+        return (whole.permute(self.order) if self.order else whole).reshape(-1)[self.start : self.stop]
 
 
 class Bucket:
@@ -97,12 +110,12 @@ class Bucket:
         """Start fetching the weights that other ranks updated."""
         return None
 
-    def part_of(self, target: int, whole: Tensor) -> Tensor:
-        """Of a tensor shaped like the target's parameter, the part that the target covers."""
-        return whole
+    def span(self, target: int) -> Span | None:
+        """The elements of its parameter that the target covers, unless it is the parameter whole."""
+        return None
 
     def whole_of(self, position: int, parts: list[Tensor]) -> Tensor:
-        """The reverse of `part_of`, from each rank that has a part."""
+        """A tensor shaped like the parameter, from the spans of each rank that has one."""
         return parts[0]
 
 
@@ -173,9 +186,9 @@ class CutBucket(_ShardedBucket):
     def gather(self) -> Pending:
         return collectives.all_gather(self.ranks, self.weights)
 
-    def part_of(self, target: int, whole: Tensor) -> Tensor:
-        order = dict(self._permuted).get(self.positions[target])
-        return (whole.permute(order) if order else whole).reshape(-1)[self.spans[target]]
+    def span(self, target: int) -> Span:
+        own = self.spans[target]
+        return Span(own.start, own.stop, dict(self._permuted).get(self.positions[target]))
 
     def whole_of(self, position: int, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts).as_strided(*self._slots[position][:2])

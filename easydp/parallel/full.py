@@ -66,6 +66,7 @@ class FullShard:
         self.replaced = WeakTensorKeyDictionary()  # parameters that the model no longer holds -> the sharded ones
         self.handles: list[RemovableHandle] = []
         self.shell: Any = _Shell(module)
+        self.gathers_state = True
         self.blocks = units.choose_blocks(module, blocks)
         options = {
             "mesh": units.mesh_for(ranks, shard_size),
@@ -94,6 +95,16 @@ class FullShard:
         results: list[Any] = []
         self.shell(lambda: results.append(function()))
         return results.pop()
+
+    @contextmanager
+    def left_sharded(self) -> Iterator[None]:
+        """In here the model's state dict holds this rank's rows, and needs no other rank."""
+        self.shell.reshard()
+        self.gathers_state = False
+        try:
+            yield
+        finally:
+            self.gathers_state = True
 
     def redirect(self, optimizer: torch.optim.Optimizer) -> None:
         """Point an optimizer that was made before the model was sharded at the sharded parameters."""
@@ -236,6 +247,8 @@ def _make_whole(weak: weakref.ref[FullShard], module: nn.Module, state: dict[str
     """On the CPU, where there is room. Tied weights stay one tensor."""
     full = weak()
     assert full is not None
+    if not full.gathers_state:
+        return
     full.lockstep.announce(full._reading)
     params = dict(module.named_parameters(prefix.removesuffix("."), remove_duplicate=False))
     whole: dict[Tensor, Tensor] = {}

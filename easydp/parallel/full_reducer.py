@@ -157,12 +157,18 @@ class FullReducer(Reducer):
 
     def _give_buckets(self) -> None:
         placed = {p for bucket in self._rows for p in bucket.params}
-        for unit in self.full.units if len(placed) < len(self.plan.claims) else ():
-            by_claim: dict[Claim, list[DTensor]] = {}
-            for p in unit.params:
-                if p.requires_grad and p in self.plan.claims and p not in placed:
-                    by_claim.setdefault(self.plan.claims[p], []).append(p)
-            for claim, params in by_claim.items():
+        unit_of = {
+            p: unit
+            for unit in (self.full.units if len(placed) < len(self.plan.claims) else ())
+            for p in unit.params
+            if p.requires_grad and p in self.plan.claims and p not in placed
+        }
+        for claim, together in self.plan.together(list(unit_of)) if unit_of else ():
+            assert claim
+            by_unit: dict[Unit, list[Any]] = {}
+            for p in together:
+                by_unit.setdefault(unit_of[p], []).append(p)
+            for unit, params in by_unit.items():
                 turn = sum(bucket.travels for bucket in self._rows)
                 bucket = (
                     RowBucket(self.ranks, params) if claim.elementwise else OwnedRowBucket(self.ranks, params, turn)

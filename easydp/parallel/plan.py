@@ -28,6 +28,7 @@ class Plan:
         self.order: list[Bucket] = []  # in which they start
         self.bucket_of: dict[int, Bucket] = {}
         self.claim_of: dict[Bucket, Claim] = {}
+        self.stages: list[list[Tensor]] = []  # parameters that were laid out at one time, in the order they were
         self._unplaced: list[Tensor] = []
 
     @property
@@ -58,6 +59,22 @@ class Plan:
         self.order = self.buckets
         self._rebuild_tables()
 
+    def follow(self, stages: list[list[Tensor]]) -> None:
+        """Lay buckets out as an earlier process did, whatever the next batch is. Sums then round as they did there."""
+        if not self.members:
+            self.stages = stages
+
+    def together(self, waiting: list[Tensor]) -> list[tuple[Claim | None, list[Tensor]]]:
+        """Of parameters that need buckets, those that may share one: they have one claim, and are of one stage."""
+        known, wanted = {p for stage in self.stages for p in stage}, set(waiting)
+        if new := [p for p in waiting if p not in known]:
+            self.stages.append(new)
+        groups: dict[tuple[int, Claim | None], list[Tensor]] = {}
+        for number, stage in enumerate(self.stages):
+            for p in filter(wanted.__contains__, stage):
+                groups.setdefault((number, self.claims.get(p)), []).append(p)
+        return [(claim, params) for (_, claim), params in groups.items()]
+
     def complete(self) -> None:
         """Give buckets to the trainable parameters that have none. If there are any, this waits for rank 0."""
         if not self.incomplete:
@@ -65,10 +82,8 @@ class Plan:
         unseen = range(len(self.params) - 1, len(self.expected) - 1, -1)
         order = collectives.value_of(self.ranks, 0, [*unseen, *self.expected])
         time = {index: time for time, index in enumerate(order)}
-        by_claim: dict[Claim | None, list[Tensor]] = {}
-        for p in sorted((p for p in self._unplaced if p.requires_grad), key=lambda p: -time[self.index[p]]):
-            by_claim.setdefault(self.claims.get(p), []).append(p)
-        for claim, params in by_claim.items():
+        waiting = sorted((p for p in self._unplaced if p.requires_grad), key=lambda p: -time[self.index[p]])
+        for claim, params in self.together(waiting):
             for bucket in _layout(claim)(self.ranks, params):
                 self.members[bucket] = {self.index[p] for p in bucket.params}
                 if claim:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from easydp.errors import UsageError
+from easydp.parallel import background
 from easydp.parallel.gpus import CPU, Gpus, chosen_device, default_device, visible_count
 
 
@@ -40,18 +42,19 @@ _joined: WeakKeyDictionary[dist.ProcessGroup, Ranks] = WeakKeyDictionary()
 _chosen_alone: torch.device | None = None
 
 
-def join(gpus: Gpus | None = None) -> Ranks:
+def join(gpus: Gpus | None = None, timeout: timedelta | None = None) -> Ranks:
     """Join the process group that exists, else make one from torchrun's environment. Alone, there is none.
 
     `gpus` holds an index or a UUID for each rank of this node, and `[]` means the CPU. Without it, a device
     that was chosen earlier is kept; else the rank takes GPU number LOCAL_RANK, or the CPU if there is none.
+    `timeout` is for the collectives of a group that is made here.
     """
     if dist.is_initialized():
         ranks = _join_existing(gpus)
     elif int(os.environ.get("WORLD_SIZE", "1")) == 1:
         ranks = _stay_alone(gpus)
     else:
-        ranks = _make_group(gpus)
+        ranks = _make_group(gpus, timeout)
     _make_current(ranks.device)
     return ranks
 
@@ -65,6 +68,7 @@ def leave() -> None:
     """End the process group, and forget the device that was chosen."""
     global _chosen_alone
     _chosen_alone = None
+    background.finish()
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -76,16 +80,16 @@ def _stay_alone(gpus: Gpus | None) -> Ranks:
     return Ranks(0, 1, _chosen_alone or default_device(0, 1))
 
 
-def _make_group(gpus: Gpus | None) -> Ranks:
+def _make_group(gpus: Gpus | None, timeout: timedelta | None) -> Ranks:
     rank, size = int(os.environ.get("RANK", "0")), int(os.environ["WORLD_SIZE"])
     device = default_device(rank, size) if gpus is None else chosen_device(gpus, rank, size)
     _make_current(device)
     if device == CPU:
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", timeout=timeout)
         ranks = Ranks(rank, size, device, "gloo")
     else:
-        dist.init_process_group("nccl", device_id=device)
-        ranks = Ranks(rank, size, device, "nccl", dist.new_group(backend="gloo"))
+        dist.init_process_group("nccl", timeout=timeout, device_id=device)
+        ranks = Ranks(rank, size, device, "nccl", dist.new_group(backend="gloo", timeout=timeout))
     _joined[_world()] = ranks
     return ranks
 

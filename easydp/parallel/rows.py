@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from easydp import _torch
-from easydp.parallel.buckets import Bucket
+from easydp.parallel.buckets import Bucket, Span
 from easydp.parallel.ranks import Ranks
 
 
@@ -20,20 +20,34 @@ def local(tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def own_rows(whole: Tensor, like: DTensor) -> Tensor:
-    """The rows of `whole` that this rank holds of `like`."""
-    mesh = like.device_mesh
-    most = -(-len(whole) // mesh.size(-1))
+def own_range(tensor: DTensor) -> slice:
+    """The rows that this rank holds."""
+    mesh = tensor.device_mesh
+    most = -(-len(tensor) // mesh.size(-1))
     start = most * mesh.get_local_rank(mesh.ndim - 1)
-    return whole[start : start + most]
+    return slice(min(start, len(tensor)), min(start + most, len(tensor)))
+
+
+def own_span(tensor: DTensor) -> Span:
+    own, width = own_range(tensor), tensor.shape[1:].numel()
+    return Span(own.start * width, own.stop * width)
+
+
+def is_first_copy(tensor: DTensor) -> bool:
+    """Of the ranks that hold the same rows, whether this is the lowest."""
+    return not any(tensor.device_mesh.get_local_rank(dim) for dim in range(tensor.device_mesh.ndim - 1))
+
+
+def from_own(own: Tensor, like: DTensor) -> DTensor:
+    own = own.to(like.device)
+    return DTensor.from_local(own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def sharded_like(whole: Any, like: Tensor) -> Any:
     """`whole` sharded as `like` is, if that is sharded and has its shape. Only this rank's rows are read."""
     if not isinstance(like, DTensor) or isinstance(whole, DTensor) or getattr(whole, "shape", None) != like.shape:
         return whole
-    own = own_rows(whole.detach(), like).to(like.device)
-    return DTensor.from_local(own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return from_own(whole.detach()[own_range(like)], like)
 
 
 def gathered(tensor: Tensor, device: torch.device | str) -> Tensor:
@@ -68,10 +82,10 @@ class RowBucket(Bucket):
             if (rows := local(self.params[position])).data_ptr() != target.data_ptr():
                 target.data = rows
 
-    def part_of(self, target: int, whole: Tensor) -> Tensor:
+    def span(self, target: int) -> Span | None:
         like = self.params[self.positions[target]]
         assert isinstance(like, DTensor)
-        return own_rows(whole, like)
+        return own_span(like)
 
     def whole_of(self, position: int, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts)
@@ -81,7 +95,7 @@ class OwnedRowBucket(RowBucket):
     """For optimizers that need whole matrices: one rank borrows all rows for the update, and keeps the state."""
 
     travels = True
-    part_of, whole_of = Bucket.part_of, Bucket.whole_of
+    span, whole_of = Bucket.span, Bucket.whole_of
 
     def __init__(self, ranks: Ranks, params: Sequence[DTensor], turn: int) -> None:
         super().__init__(ranks, params)

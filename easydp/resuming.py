@@ -1,0 +1,199 @@
+"""The launcher's side of a resume: what came before this launch, and whether it may go on from there.
+
+Nothing is written until `Resume.next_checkpoint`, so a launch that is refused leaves the folder as it was.
+"""
+
+import json
+import math
+import sys
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from easydp import experiment, run_folder
+from easydp.checkpoint import folder as checkpoints
+from easydp.checkpoint.folder import Found
+from easydp.checkpoint.manifest import NAME, Manifest
+from easydp.config import Config
+from easydp.config_file import from_dict
+from easydp.errors import UsageError
+from easydp.experiment import LENGTH, Experiment
+from easydp.wording import count
+
+
+class Resume:
+    """For a config that has not been resolved. If `run.dir` holds a run, the caller holds its lock."""
+
+    def __init__(self, config: Config, folder: Path | None) -> None:
+        self._folder, self._allowed = folder, set(config.checkpoint.allow_changes)
+        self._summary = _read_json(folder / "summary.json") if folder else {}
+        self._found: Found | None = None
+        self._own = self._own_past(folder) if folder else None
+        self._other: tuple[Path, Experiment] | None = None
+        source = config.checkpoint.resume or (self._own.config.checkpoint.resume if self._own else None)
+        if folder and checkpoints.by_step(folder / "checkpoints"):
+            self._check_source(source)
+        elif source and not self._finished:
+            self._other = _checkpoint_named(Path(source))
+        self._source = source
+        self.inputs: experiment.Inputs = {}
+        self.changed = False  # deliberately, in `run.dir`'s own experiment
+
+    def inherit(self, config: Config) -> Config:
+        """A copy, in which the experiment's values that were left open are those chosen before."""
+        config = deepcopy(config)
+        config.checkpoint.resume = self._source
+        if past := self._own or (self._other and self._other[1]):
+            train, before = config.train, past.config.train
+            train.batch_size = train.batch_size or before.batch_size
+            if train.micro_batch_size is None and train.batch_size == before.batch_size:
+                train.micro_batch_size = before.micro_batch_size
+            if train.precision == "auto" and "train.precision" not in self._allowed:
+                train.precision = before.precision
+            if train.steps is None and train.epochs is None:
+                train.steps, train.epochs = before.steps, before.epochs
+        return config
+
+    def is_finished(self, config: Config, device_type: str) -> bool:
+        """For the resolved config. Raises `UsageError` if it is of another experiment."""
+        self.inputs = experiment.inputs_of(config, device_type)
+        now = Experiment(config, self.inputs)
+        if self._other:
+            # Its evaluations are not this run's, and a run of no steps only evaluates it.
+            free = {"data.eval", *(LENGTH if config.train.steps == 0 else ())}
+            self._compare(self._other[1], now, f"checkpoint.resume={self._source}", free)
+        if self._own and self._folder:
+            self.changed = self._compare(self._own, now, f"run.dir={self._folder}", set())
+            if self._finished:
+                done = self._summary["steps"]
+                if experiment.steps_of(config, self._summary["train_examples"]) <= done and not (
+                    self.changed and config.train.steps is None
+                ):
+                    return True
+                if done and not checkpoints.by_step(self._folder / "checkpoints"):
+                    raise UsageError(
+                        f"run.dir={self._folder} holds a finished run with no checkpoint, so it cannot be made longer. "
+                        f"To train its weights further, use another run.dir and model.name={self._folder / 'model'}."
+                    )
+        self._find()
+        return False
+
+    def notes(self, config: Config) -> list[str]:
+        """What the user should know of this resume."""
+        past = self._own or (self._other and self._other[1])
+        if not past:
+            return []
+        if not self._find().good and not self._other:
+            return [f"the run in {self._folder} has no checkpoint, so it starts again from the beginning."]
+        train, before, notes = config.train, past.config.train, []
+        assert train.batch_size and train.micro_batch_size and config.launch.nproc and past.train_examples
+        if train.micro_batch_size != before.micro_batch_size:
+            notes.append(
+                f"train.micro_batch_size was {before.micro_batch_size} and is now {train.micro_batch_size}. "
+                "The rows are the same, but the dropout draws will differ."
+            )
+        passes = math.ceil(train.batch_size / train.micro_batch_size)
+        if config.launch.nproc != past.config.launch.nproc and (idle := -passes % config.launch.nproc):
+            notes.append(
+                f"a step has {count(passes, 'micro-batch', 'es')}, so {idle} of the {config.launch.nproc} ranks will "
+                "idle for a pass. Another train.micro_batch_size would use them, with other dropout draws."
+            )
+        steps = [experiment.steps_of(side, past.train_examples) for side in (past.config, config)]
+        if steps[1] > steps[0] and (config.schedule.name != "constant" or 0 < config.schedule.warmup < 1):
+            notes.append(
+                f"the run is now {steps[1]:,} steps long instead of {steps[0]:,}, and from here on the learning rate "
+                "is that of the longer schedule."
+            )
+        return notes
+
+    def next_checkpoint(self, config: Config) -> Path | None:
+        """The one to start from, with any damaged newer ones moved aside. Each call looks again."""
+        if self._found is None and experiment.inputs_of(config, self.inputs[experiment.DEVICE]) != self.inputs:
+            raise UsageError("The data's files have changed since the run began.")
+        self._folder = Path(config.run.dir or "")
+        found, self._found = self._find(), None
+        for line in checkpoints.set_aside(found):
+            print(f"warning: {line}", file=sys.stderr, flush=True)
+        return found.good or (self._other[0] if self._other else None)
+
+    @property
+    def _finished(self) -> bool:
+        return self._summary.get("status") == "finished" and {"steps", "train_examples"} <= self._summary.keys()
+
+    def _find(self) -> Found:
+        if self._found is None:
+            saved = checkpoints.by_step(self._folder / "checkpoints") if self._folder else {}
+            self._found = checkpoints.newest(list(saved.values()))
+        return self._found
+
+    def _own_past(self, folder: Path) -> Experiment | None:
+        """None if the earlier launches have left nothing that another experiment could spoil."""
+        config, saved = run_folder.earlier_config(folder), checkpoints.by_step(folder / "checkpoints")
+        if config and self._finished:
+            return Experiment(config, experiment.read_inputs(folder), self._summary["train_examples"])
+        if saved:
+            past = _recorded(self._find().good or folder)
+            return (
+                replace(past, config=config, inputs=experiment.read_inputs(folder) or past.inputs) if config else past
+            )
+        if config and (run_folder.last_logged_step(folder) or (folder / "model").exists()):
+            return Experiment(config, experiment.read_inputs(folder))
+        return None
+
+    def _check_source(self, source: str | None) -> None:
+        """The same command again names the same source, which the run has left behind."""
+        assert self._own and self._folder
+        if source not in (None, self._own.config.checkpoint.resume):
+            own = (self._folder, self._folder / "checkpoints", self._find().good or self._folder)
+            if Path(source or "").resolve() not in [path.resolve() for path in own]:
+                raise UsageError(
+                    f"run.dir={self._folder} has checkpoints of its own, and goes on from the newest. To start from "
+                    f"checkpoint.resume={source}, use another run.dir."
+                )
+
+    def _compare(self, then: Experiment, now: Experiment, where: str, free: set[str]) -> bool:
+        found = {key: text for key, text in experiment.differences(then, now).items() if key not in free}
+        if refused := [key for key in found if key not in self._allowed]:
+            raise UsageError(
+                f"{where} already holds a run, and this launch would change its experiment:\n"
+                + "".join(f"  {key}: {found[key]}\n" for key in refused)
+                + f"To go on with {'these changes' if refused[1:] else 'this change'} deliberately, add "
+                f"'checkpoint.allow_changes=[{','.join(found)}]'. For a new run, use another run.dir."
+            )
+        return bool(found)
+
+
+def _checkpoint_named(source: Path) -> tuple[Path, Experiment]:
+    """A checkpoint, or the newest good one of a run. Nothing in another run's folder is moved."""
+    if not source.is_dir():
+        raise UsageError(
+            f"checkpoint.resume={source}: there is no such folder. It names a checkpoint of another run; "
+            "the same run.dir resumes without it."
+        )
+    saved = checkpoints.by_step(source / "checkpoints") or checkpoints.by_step(source)
+    if not saved and not (source / NAME).exists() and not source.name.startswith("step-"):
+        raise UsageError(
+            f"checkpoint.resume={source} holds no checkpoint: name a run's folder, or one of its checkpoints/step-N. "
+            "For weights alone there is model.name."
+        )
+    found = checkpoints.newest(list(saved.values()) or [source])
+    for damage in found.damaged.values():
+        print(f"warning: {damage}.", file=sys.stderr, flush=True)
+    assert found.good
+    return found.good, _recorded(found.good)
+
+
+def _recorded(checkpoint: Path) -> Experiment:
+    info = Manifest.read(checkpoint).info
+    if not info.keys() >= {"config", "inputs", "train_examples"}:
+        raise UsageError(f"{checkpoint} was saved by a loop of your own, not by a run: load it with load_checkpoint.")
+    return Experiment(from_dict(info["config"]), info["inputs"], info["train_examples"])
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}

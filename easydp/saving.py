@@ -1,0 +1,143 @@
+"""A run's checkpoints: what of the trainer is in them, when one is due, and how a run goes on from one."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+from xxhash import xxh3_128
+
+from easydp import atomic, experiment
+from easydp.callbacks.base import Callback, Record
+from easydp.checkpoint import manifest
+from easydp.checkpoint.api import Checkpoints, load_checkpoint
+from easydp.checkpoint.storage import read_entries
+from easydp.config import Config
+from easydp.data.loader import Loader
+from easydp.divergence import Divergence
+from easydp.errors import UsageError
+from easydp.optim.hooked import HookedOptimizer
+from easydp.parallel.wrapper import EasyDataParallel
+
+
+class Saver:
+    """The data needs no state: a step's rows and all of its randomness follow from its number."""
+
+    def __init__(
+        self,
+        config: Config,
+        data: Loader,
+        model: EasyDataParallel,
+        optimizer: HookedOptimizer,
+        schedule: LambdaLR,
+        scaler: torch.amp.GradScaler,
+        divergence: Divergence,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        assert config.run.dir
+        self._config, self._data, self._folder = config, data, Path(config.run.dir)
+        self._checkpoints = Checkpoints(self._folder / "checkpoints", config.checkpoint.keep or 1)
+        self.state: dict[str, Any] = {"model": model, "optimizer": optimizer, "schedule": schedule}
+        self.state |= {"divergence": divergence} | ({"scaler": scaler} if scaler.is_enabled() else {})
+        seen: Counter[str] = Counter()
+        for callback in callbacks:
+            seen[name := type(callback).__name__] += 1
+            self.state[f"callback.{name}" + f".{seen[name]}" * (seen[name] > 1)] = callback
+        self.evaluation: Record = {}  # the last
+        self._scored: tuple[float, float] = (-1, math.nan)  # the last value of `checkpoint.best`, after its step
+        self._best: float | None = None  # of the checkpoints so far
+        self._saved: tuple[int, float | None] = (0, None)  # a step, and that of the evaluation before it
+
+    def observe(self, records: list[Record]) -> None:
+        for record in records:
+            if "eval/loss" in record:
+                self.evaluation = record
+            if (metric := self._config.checkpoint.best) is not None and metric in record:
+                self._scored = record["step"], record[metric]
+
+    def is_due(self, step: int) -> bool:
+        every = self._config.checkpoint.every
+        return bool(every and step % every == 0)
+
+    def keeps_a_copy(self, steps: int) -> bool:
+        """Whether any save is due before the end, and goes through a copy in the host's memory."""
+        settings, evaluates = self._config.checkpoint, self._config.train.eval_every
+        periods = (settings.every, evaluates if settings.best == "eval/loss" else None)
+        return bool(settings.keep and settings.background and any(period and period < steps for period in periods))
+
+    def after_first_step(self, steps: int) -> None:
+        """What a save would lack, memory or a state that it can hold, is then missed now and not hours later."""
+        if self.keeps_a_copy(steps):
+            self._checkpoints.reserve(self.state)
+
+    def is_best(self, step: int) -> bool:
+        """Only an evaluation brings a checkpoint about. A training loss is at its best too often."""
+        score = self._score(step) if self._config.checkpoint.best in self.evaluation else None
+        return score is not None and (self._best is None or score < self._best)
+
+    def save(self, step: int, last: bool) -> None:
+        """The `last` is written from the tensors themselves, as no training waits for it."""
+        settings, moment = self._config.checkpoint, (step, self.evaluation.get("step"))
+        if settings.keep and step and moment != self._saved:
+            if (score := self._score(step)) is not None:
+                self._best = score if self._best is None else min(score, self._best)
+            if self._data.ranks.rank == 0:  # a checkpoint must not outlast the lines up to it
+                atomic.sync(self._folder / "metrics.jsonl")
+            loop = {"step": step, "evaluation": self.evaluation, "best": self._best, "rows": self._rows()}
+            info = experiment.record(self._config, len(self._data.rows))
+            wait = last or not settings.background
+            self._checkpoints.save(step, {**self.state, "loop": loop}, score, wait=wait, info=info)
+            self._saved = moment
+        if last:
+            self._checkpoints.wait()
+
+    def check(self) -> None:
+        self._checkpoints.check()
+
+    def finish(self) -> None:
+        """After an error: a save that is under way may still succeed, and a restart would lose less."""
+        with suppress(Exception):
+            self._checkpoints.wait()
+
+    def load(self, path: Path) -> int:
+        """Go on from `path`, which the launcher has verified and found to be of this experiment. Returns its step."""
+        held, settings = read_entries(path), self._config.optimizer
+        state: dict[str, Any] = {name: value for name, value in self.state.items() if name in held} | {"loop": {}}
+        optimizer, schedule = self.state["optimizer"], self.state["schedule"]
+        if manifest.Manifest.read(path).info["config"]["optimizer"]["_target_"] != settings["_target_"]:
+            del state["optimizer"]
+        own = [
+            {key: group[key] for key in ("initial_lr", *settings) if key in group} for group in optimizer.param_groups
+        ]
+        load_checkpoint(path, state, verify=False)
+        loop = state["loop"]
+        if loop["rows"] != self._rows() and not self._config.checkpoint.allow_changes:
+            raise UsageError(
+                f"The recipe's training rows are not those that {path} was trained on: {loop['rows']['count']:,} then "
+                f"and {len(self._data.rows):,} now, or of other lengths. To go on all the same, add "
+                "'checkpoint.allow_changes=[data.train]'."
+            )
+        # The config's settings win over the saved ones, since a longer run or an accepted change has altered them.
+        schedule.base_lrs = [group["initial_lr"] for group in own]
+        for group, values, factor in zip(optimizer.param_groups, own, schedule.lr_lambdas, strict=True):
+            group.update(values, lr=values["initial_lr"] * factor(schedule.last_epoch))
+        if path.parent == self._checkpoints.path:  # another run's evaluations are not this one's
+            self.evaluation, self._best = loop["evaluation"], loop["best"]
+            self._saved = loop["step"], self.evaluation.get("step")
+        else:
+            self._saved = loop["step"], loop["step"]
+        return loop["step"]
+
+    def _score(self, step: int) -> float | None:
+        at, score = self._scored
+        return score if at == step and math.isfinite(score) else None
+
+    def _rows(self) -> dict[str, Any]:
+        """It tells of data that no file in the config holds, such as a recipe's own."""
+        costs = np.ascontiguousarray(self._data.rows.costs, np.float64)
+        return {"count": len(costs), "costs": xxh3_128(costs.data).hexdigest()}
