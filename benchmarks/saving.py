@@ -56,18 +56,20 @@ def measure(options: argparse.Namespace, shard: str, folder: Path) -> dict:
     if not options.unreserved:
         checkpoints.reserve(state)  # as the trainer does
     timed(step, checkpoints.wait)
-    whole = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}  # gathering it is not counted
     times: dict[str, list[float]] = {"torch.save": [], "pause": [], "written": [], "step": [], "step meanwhile": []}
     for number in range(options.rounds + 1):
-        times["torch.save"].append(timed(plain_save))
-        if rank_tools.is_first():
-            (folder / "plain.pt").unlink()
         times["step"].append(timed(step))
         start = time.perf_counter()
         times["pause"].append(timed(lambda number=number: checkpoints.save(number, state)))
         times["step meanwhile"].append(timed(step))
         timed(checkpoints.wait)
         times["written"].append(time.perf_counter() - start)
+    # Apart from the steps, whose page faults are cheaper just after a file's cache has been freed.
+    whole = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}  # gathering it is not counted
+    for _ in range(options.rounds):
+        times["torch.save"].append(timed(plain_save))
+        if rank_tools.is_first():
+            (folder / "plain.pt").unlink()
     return {**times, "bytes": sum(file.stat().st_size for file in folder.glob("checkpoints/*/*"))}
 
 

@@ -1,5 +1,6 @@
 """The parity tests of the CPU suite, on CUDA and NCCL: `scripts/test tests/gpu`."""
 
+import os
 import tempfile
 from dataclasses import replace
 from unittest import mock
@@ -7,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+import checkpointed
 from easydp import Callback, metrics
 from easydp.fast import kernels
 from fast_parity import MAIN_FAMILIES, assert_same_as_stock, fast_copy, random_rows, stock_model
@@ -82,6 +84,27 @@ def test_it_learns(ranks, override):
     (found,) = ranks.run(1, fit, override, device="cuda", timeout=600)
     before, after = found.series("eval/loss")
     assert after < before - 0.3
+
+
+def _deterministic_run(*arguments):
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    try:
+        return checkpointed.run(*arguments)[1]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("world_size", [gpus(1), gpus(2)])
+def test_a_resume_is_bit_identical(ranks, tmp_path, world_size, shard):
+    def run(name, stop):
+        return ranks.run(
+            world_size, _deterministic_run, tmp_path / name, "adamw", 0, {"shard": shard}, stop, device="cuda"
+        )
+
+    run("parts", 3)
+    torch.testing.assert_close(run("parts", 6), run("whole", 6), rtol=0, atol=0)
 
 
 class ForbidSyncs(Callback):

@@ -74,6 +74,7 @@ FAULTS = {
     "crash": crash,
     "workers": start_workers,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "stop": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "exit": lambda: os._exit(0),
     "full": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300)),
 }
