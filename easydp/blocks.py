@@ -1,5 +1,7 @@
 """Finds the layers that a model repeats."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
 
@@ -10,3 +12,17 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     if is_list and next(children[0].parameters(), None) is not None:
         return children
     return [block for child in children for block in repeated_blocks(child)]
+
+
+def outermost(module: nn.Module, chosen: set[nn.Module], inside: bool = False) -> Iterator[nn.Module]:
+    """A chosen container that cannot be called stands for its members."""
+    for child in module.children():
+        wanted = inside or child in chosen
+        if wanted and is_callable(child):
+            yield child
+        else:
+            yield from outermost(child, chosen, wanted)
+
+
+def is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from easydp.checkpoint.capture import capture, pieces_of
+from easydp.checkpoint.manifest import CheckpointError
 from easydp.config import Config
 from easydp.data import costliest
 from easydp.data.batch import Batch
@@ -109,7 +110,10 @@ class _Estimates:
         """It is kept from one save to the next. Returns the note on it."""
         if not trainer.saver.keeps_a_copy(trainer.run.steps):
             return []
-        entries = capture({"model": trainer.model, "optimizer": trainer.optimizer}, trainer.ranks)
+        try:
+            entries = capture({"model": trainer.model, "optimizer": trainer.optimizer}, trainer.ranks)
+        except CheckpointError as error:
+            return [f"The run will have no checkpoints. {error}"]
         size = sum(piece.data.nbytes for piece in pieces_of(entries).values())
         note = f"Checkpoints go through a copy of {show_size(size)}"
         if self._trace.hardware.device == "cuda":

@@ -82,11 +82,10 @@ class Resume:
 
     def notes(self, config: Config) -> list[str]:
         """What the user should know of this resume."""
-        past = self._own or (self._other and self._other[1])
+        past = self._own if self._find().good else self._other and self._other[1]
         if not past:
-            return []
-        if not self._find().good and not self._other:
-            return [f"the run in {self._folder} has no checkpoint, so it starts again from the beginning."]
+            again = f"the run in {self._folder} has no checkpoint, so it starts again from the beginning."
+            return [again] if self._own else []
         train, before, notes = config.train, past.config.train, []
         assert train.batch_size and train.micro_batch_size and config.launch.nproc and past.train_examples
         if train.micro_batch_size != before.micro_batch_size:

@@ -14,8 +14,10 @@ from xxhash import xxh3_128
 
 from easydp import atomic, experiment
 from easydp.callbacks.base import Callback, Record
-from easydp.checkpoint import manifest
+from easydp.callbacks.output import Output
 from easydp.checkpoint.api import Checkpoints, load_checkpoint
+from easydp.checkpoint.capture import capture
+from easydp.checkpoint.manifest import CheckpointError, Manifest
 from easydp.checkpoint.storage import read_entries
 from easydp.config import Config
 from easydp.data.loader import Loader
@@ -45,9 +47,10 @@ class Saver:
         self.state: dict[str, Any] = {"model": model, "optimizer": optimizer, "schedule": schedule}
         self.state |= {"divergence": divergence} | ({"scaler": scaler} if scaler.is_enabled() else {})
         seen: Counter[str] = Counter()
-        for callback in callbacks:
+        for callback in (each for each in callbacks if hasattr(each, "state_dict")):
             seen[name := type(callback).__name__] += 1
             self.state[f"callback.{name}" + f".{seen[name]}" * (seen[name] > 1)] = callback
+        self._enabled = config.checkpoint.keep > 0
         self.evaluation: Record = {}  # the last
         self._scored: tuple[float, float] = (-1, math.nan)  # the last value of `checkpoint.best`, after its step
         self._best: float | None = None  # of the checkpoints so far
@@ -68,12 +71,27 @@ class Saver:
         """Whether any save is due before the end, and goes through a copy in the host's memory."""
         settings, evaluates = self._config.checkpoint, self._config.train.eval_every
         periods = (settings.every, evaluates if settings.best == "eval/loss" else None)
-        return bool(settings.keep and settings.background and any(period and period < steps for period in periods))
+        return self._enabled and settings.background and any(period and period < steps for period in periods)
 
     def after_first_step(self, steps: int) -> None:
         """What a save would lack, memory or a state that it can hold, is then missed now and not hours later."""
-        if self.keeps_a_copy(steps):
+        if not self._enabled:
+            return
+        ranks, obstacle = self._data.ranks, None
+        try:
+            capture({name: self.state[name] for name in ("model", "optimizer")}, ranks)
+        except CheckpointError as error:
+            obstacle = str(error)
+        if obstacle := next(filter(None, ranks.exchange(obstacle)), None):
+            self._enabled = False
+            if ranks.rank == 0:
+                Output().line(
+                    "warning", f"this run has NO checkpoints, and cannot be resumed. {obstacle}", "bold yellow"
+                )
+        elif self.keeps_a_copy(steps):
             self._checkpoints.reserve(self.state)
+        else:
+            capture(self.state, ranks)
 
     def is_best(self, step: int) -> bool:
         """Only an evaluation brings a checkpoint about. A training loss is at its best too often."""
@@ -83,7 +101,7 @@ class Saver:
     def save(self, step: int, last: bool) -> None:
         """The `last` is written from the tensors themselves, as no training waits for it."""
         settings, moment = self._config.checkpoint, (step, self.evaluation.get("step"))
-        if settings.keep and step and moment != self._saved:
+        if self._enabled and step and moment != self._saved:
             if (score := self._score(step)) is not None:
                 self._best = score if self._best is None else min(score, self._best)
             if self._data.ranks.rank == 0:  # a checkpoint must not outlast the lines up to it
@@ -109,7 +127,7 @@ class Saver:
         held, settings = read_entries(path), self._config.optimizer
         state: dict[str, Any] = {name: value for name, value in self.state.items() if name in held} | {"loop": {}}
         optimizer, schedule = self.state["optimizer"], self.state["schedule"]
-        if manifest.Manifest.read(path).info["config"]["optimizer"]["_target_"] != settings["_target_"]:
+        if Manifest.read(path).info["config"]["optimizer"]["_target_"] != settings["_target_"]:
             del state["optimizer"]
         own = [
             {key: group[key] for key in ("initial_lr", *settings) if key in group} for group in optimizer.param_groups

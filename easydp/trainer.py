@@ -117,6 +117,7 @@ class Trainer:
         step, steps = self.run.start, self.run.steps
         if self._owes_evaluation(step) or not self.saver.evaluation:
             self.evaluate(step)
+            self._save_if(self.saver.is_best(step), step)
         self.log.restart_clock()
         with closing(self.train_data.training(range(step + 1, steps + 1))) as works:
             while step < steps and not self._votes.stop:
@@ -187,10 +188,14 @@ class Trainer:
         if evaluates and not votes.stop:
             self.evaluate(step)
             self.log.restart_clock()
-        if (saves or votes.save or self.saver.is_best(step)) and step < self.run.steps and not votes.stop:
+        self._save_if(saves or votes.save or self.saver.is_best(step), step)
+        votes.save = False
+
+    def _save_if(self, wanted: bool, step: int) -> None:
+        """Where the loop is about to end, it saves by itself."""
+        if wanted and step < self.run.steps and not self._votes.stop:
             self.progress.mark(Phase.SAVING)
             self.saver.save(step, last=False)
-        votes.save = False
 
     def _owes_evaluation(self, step: int) -> bool:
         every = self.config.train.eval_every

@@ -29,6 +29,8 @@ def main() -> int:
     folder, rank = Path(os.environ["EASYDP_RUN_DIR"]), int(os.environ["RANK"])
     requests, launcher = Requests(), int(os.environ["EASYDP_LAUNCHER_PID"])
     on_stop_signals(lambda _: requests.stop())
+    # multiprocessing ends its workers with SIGTERM, and would wait for ever for one that only takes note of it.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     die_with(launcher)
     _redirect_output(log_path(folder, rank), keep_stdout=rank == 0)
     faulthandler.enable()

@@ -144,12 +144,14 @@ def test_torchs_own_reader_and_a_plain_model_open_it_and_nothing_is_unpickled(ra
 
 def test_optimizer_state_follows_the_name_and_not_the_place(tmp_path):
     saved = small()
+    saved["optimizer"].param_groups[0]["rule"] = round
     save_checkpoint(tmp_path / "c", saved)
     model = small(1)["model"]
-    optimizer = optim.AdamW(list(model.parameters())[::-1])
+    optimizer = optim.AdamW([{"params": list(model.parameters())[::-1], "rule": abs}])
     load_checkpoint(tmp_path / "c", {"model": model, "optimizer": optimizer})
     for ours, theirs in zip(model.parameters(), saved["model"].parameters(), strict=True):
         torch.testing.assert_close(optimizer.state[ours], saved["optimizer"].state[theirs], **EXACT)
+    assert optimizer.param_groups[0]["rule"] is abs
 
 
 def random_value(draw, depth=0):

@@ -33,7 +33,7 @@ def outcome(folder):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     cwd = tmp_path_factory.mktemp("undisturbed")
-    result = cli.finish(start(cwd))
+    result = cli.finish(start(cwd, FAULTS="1:start:workers"))  # they must not keep it from ending
     assert (result.returncode, result.stderr) == (0, "")
     return outcome(cwd / "run")
 

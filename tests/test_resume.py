@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from easydp import Callback
+from easydp import Callback, CheckpointError
 from easydp.callbacks.files import RunFiles
 from easydp.checkpoint import folder as checkpoints
 from easydp.parallel.ranks import join
@@ -172,6 +172,28 @@ def test_an_evaluation_that_is_cut_short_is_not_logged_and_is_made_up_for(ranks,
     assert logged(tmp_path).series("eval/examples") == [15]
     ranks.run(2, go, tmp_path, *settings)
     assert logged(tmp_path).series("eval/examples") == [15, 15]
+
+
+class Unsavable(nn.Module):
+    def get_extra_state(self):
+        return object()
+
+
+class WithUnsavable(MaskedLanguageModel):
+    def model(self, device):
+        model = super().model(device)
+        model.extra = Unsavable()
+        return model
+
+
+def test_a_model_that_cannot_be_saved_still_trains_with_a_warning_and_a_callback_is_refused_early(tmp_path, capsys):
+    assert go(tmp_path / "a", "train.steps=2", "checkpoint.every=1", recipe=WithUnsavable)["status"] == "finished"
+    assert "NO checkpoints, and cannot be resumed. model/extra._extra_state is a" in capsys.readouterr().out
+    callback = Callback()
+    callback.state_dict = lambda: {"file": object()}
+    with pytest.raises(CheckpointError, match=r"callback\.Callback/file is a"):
+        go(tmp_path / "b", "train.steps=9", callbacks=[callback])
+    assert logged(tmp_path / "b").series("step")[-1] == 1
 
 
 class WithNorm(MaskedLanguageModel):

@@ -197,6 +197,13 @@ def test_another_runs_checkpoint(folder):
     assert contents(folder) == before and not Path("fork").exists()
 
 
+def test_a_run_that_has_no_checkpoint_of_its_own_yet_goes_back_to_the_one_it_started_from(folder):
+    shutil.move(folder / "checkpoints", "elsewhere")
+    config, *_ = decide("checkpoint.resume=elsewhere/step-4")
+    run_folder.prepare(config, None, experiment.read_inputs(folder), changed=False)
+    assert decide()[1] == "step-4"
+
+
 def test_an_accepted_change_keeps_the_earlier_config(folder):
     config, *_ = decide("optimizer.lr=0.5", "checkpoint.allow_changes=[optimizer.lr]")
     run_folder.prepare(config, None, {}, changed=True)

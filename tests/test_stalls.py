@@ -44,15 +44,15 @@ def first_stall(marks_at, frozen=(), limits=(10, 100)):
 )
 def test_waiting_for_what_may_be_slow_has_the_longer_limit(slow):
     waiting = at(6, Phase.BACKWARD)
-    assert first_stall(lambda _: [waiting, slow]) == (99, [1], "run.slow_timeout=100")
+    assert first_stall(lambda _: [waiting, slow]) == (100, [1], "run.slow_timeout=100")
     # The wait for it is not held against the rank that waited.
     goes_on = at(6, Phase.BACKWARD, count=2)
-    assert first_stall(lambda second: [waiting, slow if second < 50 else goes_on])[0] == 58
-    assert first_stall(lambda _: [waiting, slow], frozen=[1]) == (8, [1], "run.stall_timeout=10")
+    assert first_stall(lambda second: [waiting, slow if second < 50 else goes_on])[0] == 59
+    assert first_stall(lambda _: [waiting, slow], frozen=[1]) == (9, [1], "run.stall_timeout=10")
 
 
 def test_a_rank_that_is_ahead_and_saving_excuses_none_that_is_behind():
-    assert first_stall(lambda _: [at(5, Phase.SAVING), at(5, Phase.CALLBACKS)]) == (9, [1], "run.stall_timeout=10")
+    assert first_stall(lambda _: [at(5, Phase.SAVING), at(5, Phase.CALLBACKS)]) == (10, [1], "run.stall_timeout=10")
 
 
 def test_ranks_that_keep_within_the_limit_raise_no_alarm():

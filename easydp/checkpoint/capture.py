@@ -7,6 +7,7 @@ hold. Anything else may differ between ranks, so each has its *own*, which is wr
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 from urllib.parse import quote
 
@@ -115,8 +116,14 @@ def _by_name(optimizer: Optimizer, names: list[str]) -> dict[str, Any]:
     saved = dict(optimizer.own_state_dict() if isinstance(optimizer, HookedOptimizer) else optimizer.state_dict())
     name_of = dict(zip((key for group in saved["param_groups"] for key in group["params"]), names, strict=True))
     saved["state"] = {name_of.get(key, key): values for key, values in saved["state"].items()}
-    saved["param_groups"] = [{**g, "params": [name_of[key] for key in g["params"]]} for g in saved["param_groups"]]
+    # Settings that are code come from the optimizer's constructor again.
+    groups = [{key: v for key, v in group.items() if not _is_code(v)} for group in saved["param_groups"]]
+    saved["param_groups"] = [{**group, "params": [name_of[key] for key in group["params"]]} for group in groups]
     return saved
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or isinstance(value, Enum | torch.dtype | torch.device)
 
 
 class _Store:

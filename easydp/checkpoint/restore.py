@@ -155,7 +155,9 @@ def _optimizer(
                 f"{where}: its parameters are named after a model's, so pass the model too, both times."
             )
         _check_names(own_names, theirs["params"], f"{where}, in group {number}")
-        theirs["params"] = [index_of[name] for name in own_names]
+        groups[number] = {**ours, **theirs, "params": [index_of[name] for name in own_names]}
+        if "param_names" in ours:  # torch's, in the order of "params"
+            groups[number]["param_names"] = ours["param_names"]
 
     def value(node: Any, p: Tensor | None) -> Any:
         if not _is_tensor(node):

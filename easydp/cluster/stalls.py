@@ -7,11 +7,14 @@ from easydp.cluster import frames
 from easydp.cluster.board import Life, Mark, Phase
 from easydp.cluster.frames import Stack
 
-_SECONDS_TO_REPORT = 1.0  # that are kept back from a limit, so that the report is out within it
+_SECONDS_TO_REPORT = 0.4  # that are kept back from a limit, so that the report is out within it
 
 # A thread whose innermost frame is in one of these files waits for other ranks.
 _COLLECTIVES = ("/easydp/parallel/collectives.py", "/easydp/parallel/rows.py", "/easydp/parallel/buffers.py")
 _TORCH_DISTRIBUTED = "/torch/distributed/"
+# In these phases the main thread may wait for another, which is known by a file and a function on its stack.
+_HANDED_TO = dict.fromkeys([Phase.DATA, Phase.EVALUATION], ("/easydp/data/loader.py", "_prepare"))
+_HANDED_TO[Phase.SAVING] = ("/easydp/checkpoint/api.py", "write")
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class StallWatch:
 
 
 def _reached(seconds: float, limit: float | None) -> bool:
-    return limit is not None and seconds >= limit - min(_SECONDS_TO_REPORT, limit / 5)
+    return limit is not None and seconds >= limit - min(_SECONDS_TO_REPORT, limit / 10)
 
 
 def culprits(stall: Stall, marks: dict[int, Mark], threads: dict[int, list[Stack]]) -> list[int]:
@@ -92,13 +95,12 @@ def working_stack(mark: Mark, threads: list[Stack]) -> Stack:
     if not threads:
         return []
     *others, main = threads
-    entry = {Phase.DATA: ("/easydp/data/loader.py", "_prepare"), Phase.SAVING: ("/easydp/checkpoint/api.py", "write")}
     for stack in others if main else ():
         if main[-1].name == "_engine_run_backward":  # CUDA's backward runs in threads that Python did not start
             if stack and not stack[0].filename.endswith("threading.py"):
                 return main + stack
-        elif mark.phase in entry and main[-1].filename.endswith("threading.py"):
-            file, name = entry[mark.phase]
+        elif mark.phase in _HANDED_TO and main[-1].filename.endswith("threading.py"):
+            file, name = _HANDED_TO[mark.phase]
             if any(frame.filename.endswith(file) and frame.name == name for frame in stack):
                 return main + stack
     return main

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from easydp.blocks import is_callable, outermost
 from easydp.errors import UsageError, suggest
 
 Selector = type[nn.Module] | nn.Module | str
@@ -44,7 +45,7 @@ def find_blocks(model: nn.Module, blocks: Blocks | None = None) -> dict[str, nn.
         raise UsageError("blocks= is empty: name some, or leave it out to have the repeated blocks found.")
     runs = {name: run for name, run in _automatic(model, names).items() if isinstance(run, Run)}
     chosen = {match for each in wanted for match in _matches(each, model, runs)}
-    found = {names[block]: block for block in _outermost(model, chosen)}
+    found = {names[block]: block for block in outermost(model, chosen)}
     inside = {module for block in found.values() for module in block.modules()}
     found |= {name: run for name, run in runs.items() if run in chosen and inside.isdisjoint(run.modules())}
     if not found:
@@ -68,7 +69,7 @@ def _automatic(model: nn.Module, names: dict[nn.Module, str]) -> dict[str, nn.Mo
     # Beside real blocks, a flat list is a stem or a head, unless it is most of the model.
     if listed and _size(flat) <= _size(listed):
         flat = []
-    found = [*listed, *flat] or list(_outermost(model, _of_repeated_classes(model)))
+    found = [*listed, *flat] or list(outermost(model, _of_repeated_classes(model)))
     order = {module: i for i, module in enumerate(names)}
 
     def position(block: nn.Module) -> int:
@@ -88,7 +89,7 @@ def _listed(module: nn.Module) -> Iterator[nn.Module]:
     members = [child for child in module.children() if _is_composite(child)] if isinstance(module, _LISTS) else []
     repeats = not isinstance(module, nn.Sequential) or len(members) > 1 or len(module) == 1
     for child in module.children():
-        if child in members and repeats and _is_callable(child) and not _is_stage(child):
+        if child in members and repeats and is_callable(child) and not _is_stage(child):
             yield child
         elif not _is_parametrization(child):
             yield from _listed(child)
@@ -118,7 +119,7 @@ def _runs(module: nn.Module, taken: set[nn.Module]) -> Iterator[Run]:
 
 def _of_repeated_classes(model: nn.Module) -> set[nn.Module]:
     """Where no list holds blocks: `block1`, `block2` and so on, or else the single layers of a list."""
-    composite = [m for m in model.modules() if m is not model and _is_composite(m) and _is_callable(m)]
+    composite = [m for m in model.modules() if m is not model and _is_composite(m) and is_callable(m)]
     kinds = Counter(map(_kind, composite))
     lists = [m for m in model.modules() if isinstance(m, _LISTS) and not _is_parametrization(m)]
     layers = {layer for each in lists for layer in each.children() if _has_weights(layer)}
@@ -148,16 +149,6 @@ def _matches(wanted: object, model: nn.Module, runs: dict[str, Run]) -> list[nn.
     return found
 
 
-def _outermost(module: nn.Module, chosen: set[nn.Module], inside: bool = False) -> Iterator[nn.Module]:
-    """A chosen container that cannot be called stands for its members."""
-    for child in module.children():
-        wanted = inside or child in chosen
-        if wanted and _is_callable(child):
-            yield child
-        else:
-            yield from _outermost(child, chosen, wanted)
-
-
 def _is_composite(module: nn.Module) -> bool:
     """It has weights, and is more than one of torch's own layers."""
     own_code = not _kind(module).__module__.startswith("torch.")
@@ -176,10 +167,6 @@ def _kind(module: nn.Module) -> type:
     """Its class, from before FSDP2 gave it a subclass."""
     kind = type(module)
     return kind.__bases__[1] if kind.__bases__[0].__name__ == "FSDPModule" else kind
-
-
-def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
 
 
 def _has_weights(module: nn.Module) -> bool:

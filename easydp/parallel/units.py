@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from easydp.blocks import repeated_blocks
+from easydp.blocks import outermost, repeated_blocks
 from easydp.errors import UsageError
 from easydp.parallel.ranks import Ranks
 
@@ -52,7 +52,7 @@ def choose_blocks(module: nn.Module, wanted: Blocks | None) -> dict[str, nn.Modu
         chosen = set(repeated_blocks(module) or _listed(module))
     else:
         chosen = {match for each in wanted for match in _matches(each, names)}
-    blocks = list(dict.fromkeys(_outermost(module, chosen)))
+    blocks = list(dict.fromkeys(outermost(module, chosen)))
     holders = Counter(p for block in blocks for p in block.parameters())
     holders.update(set(_outside(module, set(blocks))))
     return {names[b]: b for b in blocks if {holders[p] for p in b.parameters()} == {1}}
@@ -79,16 +79,6 @@ def _listed(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.Sequential | nn.ModuleList):
         return list(module.children())
     return [member for child in module.children() for member in _listed(child)]
-
-
-def _outermost(module: nn.Module, chosen: set[nn.Module], inside: bool = False) -> Iterator[nn.Module]:
-    """A chosen container that cannot be called stands for its members."""
-    for child in module.children():
-        wanted = inside or child in chosen
-        if wanted and type(child).forward is not nn.Module.forward:
-            yield child
-        else:
-            yield from _outermost(child, chosen, wanted)
 
 
 def _outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Parameter]:
