@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -19,6 +20,7 @@ from benchmarks.processes import execute, torchrun
 from benchmarks.tables import GIB, ratio, spread, table
 from easydp import Checkpoints, EasyDataParallel
 from easydp.cluster.devices import usable_cores
+from easydp.divergence import check_weights
 
 SHARDS = ("none", "optimizer", "full")
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
@@ -60,7 +62,7 @@ def measure(options: argparse.Namespace, shard: str, folder: Path) -> dict:
     for number in range(options.rounds + 1):
         times["step"].append(timed(step))
         start = time.perf_counter()
-        times["pause"].append(timed(lambda number=number: checkpoints.save(number, state)))
+        times["pause"].append(timed(partial(check_weights, model, number), partial(checkpoints.save, number, state)))
         times["step meanwhile"].append(timed(step))
         timed(checkpoints.wait)
         times["written"].append(time.perf_counter() - start)

@@ -31,6 +31,7 @@ RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "train.epochs": (lambda x: x >= 0, "0 (only evaluate) or more"),
     "train.seed": (lambda x: 0 <= x < 2**63, "a number from 0 to 2**63 - 1"),
     "train.eval_every": (lambda x: x >= 1, "1 or more, or null for no evaluation between steps"),
+    "train.bad_steps_limit": (lambda x: x >= 1, "1 or more"),
     "train.batch_size": (lambda x: x >= 1, "1 or more"),
     "train.micro_batch_size": (lambda x: x >= 1, "1 or more"),
     "train.clip_norm": (lambda x: x > 0, "a number above 0, or null for no clipping"),

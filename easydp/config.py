@@ -36,6 +36,7 @@ class TrainConfig:
     compile: bool = False
     clip_norm: float | None = 1.0
     step_in_backward: bool = True
+    bad_steps_limit: int | None = None  # so many in a row that are not finite end the run; None: 5, or 25 in fp16
     deterministic: bool = False  # only kernels that give the same bits each time
 
 

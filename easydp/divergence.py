@@ -3,19 +3,26 @@
 import math
 from typing import Any
 
+import torch
+
 from easydp.callbacks.base import Record
-from easydp.errors import UsageError
+from easydp.errors import RunError
+from easydp.parallel import rows
+from easydp.parallel.wrapper import EasyDataParallel
 
 # So many non-finite steps in a row end the run. fp16 starts with several, while its loss scale settles.
 _PATIENCE = {"fp32": 5, "bf16": 5, "fp16": 25}
-_ADVICE = "Try a lower optimizer.lr, or another train.precision."
+_ADVICE = (
+    "Try a lower optimizer.lr, or another train.precision: in a new run.dir, from the beginning or with "
+    "checkpoint.resume= an earlier checkpoint."
+)
 
 
 class Divergence:
     """Reads the records that are fetched anyway, so it learns of a step up to a second late."""
 
-    def __init__(self, precision: str, steps: int) -> None:
-        self._patience = min(_PATIENCE[precision], steps)
+    def __init__(self, precision: str, steps: int, patience: int | None = None) -> None:
+        self._patience = min(patience or _PATIENCE[precision], steps)
         self._in_a_row = 0
         self._gave_up_at: float | None = None
         self._last_loss = 0.0
@@ -28,6 +35,11 @@ class Divergence:
                 if 0 < self._patience <= self._in_a_row and self._gave_up_at is None:
                     self._gave_up_at = record["step"]
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the last step was not finite."""
+        return self._in_a_row > 0
+
     def state_dict(self) -> dict[str, Any]:
         return {"in_a_row": self._in_a_row, "last_loss": self._last_loss}
 
@@ -36,12 +48,24 @@ class Divergence:
 
     def check(self) -> None:
         if self._gave_up_at is not None:
-            raise UsageError(
+            raise RunError(
                 f"The gradient, over all ranks, was not finite in the {self._patience} steps up to step "
-                f"{self._gave_up_at}, so the run has stopped. metrics.jsonl has their rows. {_ADVICE}"
+                f"{self._gave_up_at}, so the run has stopped. metrics.jsonl has their rows; if they are bad data, "
+                f"a higher train.bad_steps_limit gets past them. {_ADVICE}"
             )
 
     def check_result(self) -> None:
         """The last loss is the held-out one where there is any."""
         if not math.isfinite(self._last_loss):
-            raise UsageError(f"The run ended on a loss of {self._last_loss}, so do not trust its model. {_ADVICE}")
+            raise RunError(f"The run ended on a loss of {self._last_loss}, so do not trust its model. {_ADVICE}")
+
+
+@torch.no_grad()
+def check_weights(model: EasyDataParallel, step: int) -> None:
+    """A finite gradient can still make a NaN, as by a division by zero. This waits for the device."""
+    trained = {name: rows.local(p) for name, p in model.module.named_parameters() if p.requires_grad}
+    sums = torch.stack([weight.sum() for weight in trained.values()])
+    faults = model.ranks.sum(sums.isfinite().logical_not().int()).tolist()
+    if names := [name for name, fault in zip(trained, faults, strict=True) if fault]:
+        more = f" and {len(names) - 1:,} more" * (len(names) > 1)
+        raise RunError(f"The weights are not finite ({names[0]}{more}), so step {step} is not saved. {_ADVICE}")

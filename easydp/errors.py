@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """A setting or an input is wrong. The message says what was found, where, and what to do."""
 
 
+class RunError(UsageError):
+    """Of the run as a whole: the rank that raises it, and the moment, say nothing of the cause."""
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """A sentence, with a leading space, naming the valid word nearest to `word`; empty if none is near."""
     nearest = get_close_matches(word, list(valid), n=1)

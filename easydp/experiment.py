@@ -23,7 +23,8 @@ DEVICE = "device"
 # Any other key is part of the experiment, so that one which is added later is too.
 _FREE = (
     *("launch.", "run.", "logger.", "checkpoint.", "memory.", "parallel.shard", "recipe.name", "recipe.demo_steps"),
-    *("train.step_in_backward", "train.eval_every", "train.deterministic", "train.micro_batch_size", *LENGTH),
+    *("train.step_in_backward", "train.eval_every", "train.deterministic", "train.bad_steps_limit"),
+    *("train.micro_batch_size", *LENGTH),
 )
 
 Inputs = dict[str, Any]
@@ -78,7 +79,8 @@ def differences(then: Experiment, now: Experiment) -> dict[str, str]:
             continue
         if key in then.inputs and key in now.inputs:
             if (was := then.inputs[key]) != (has := now.inputs[key]):
-                found[key] = f"{new[key]} has other contents: {_size(was)} then, {_size(has)} now"
+                sizes = f": {_size(was)} then, {_size(has)} now" * (_size(was) != _size(has))
+                found[key] = f"{new[key]} has other contents{sizes}"
         elif old.get(key) != new.get(key):
             found[key] = f"was {_show(old, key)}, is now {_show(new, key)}"
     if then.inputs.get(DEVICE, now.inputs[DEVICE]) != now.inputs[DEVICE]:

@@ -28,7 +28,7 @@ from easydp import preflight, run_folder
 from easydp.checks import check_values
 from easydp.cluster.devices import choose_ranks
 from easydp.cluster.failures import RunFailed
-from easydp.cluster.signals import collected
+from easydp.cluster.signals import collected, on_stop_signals
 from easydp.config import Config
 from easydp.config_file import from_dict
 from easydp.errors import UsageError
@@ -44,6 +44,7 @@ CONFIG_MODULE = "easydp.configs"
 HYDRA_VERSION = "1.3"
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, YAMLError, ValueError)
 REFUSED = 2
+_SWEEP_STOPPED = "The sweep's later jobs have not run. If it has a run.dir, its own command goes on with them all."
 
 ConfigStore.instance().store(name="schema", node=Config)
 
@@ -73,13 +74,14 @@ def launch(config: Config, command: Callable[[Path], str] | None = None) -> Path
         resume = Resume(config, used)
         device_type, nproc = choose_ranks(config.launch.nproc, config.run.dry_run, config.run.plan_for)
         asked = resume.inherit(config)
+        kept_size = asked.train.micro_batch_size != config.train.micro_batch_size
         config = resolve(asked, device_type, nproc)
         if resume.is_finished(config, device_type):
             print(f"The run in {used} is finished, so nothing was done. To train it longer, raise train.steps.")
             return Path(config.run.dir or "")
         with preflight.planning_process(config, nproc) as process:
             _check_recipe(config)
-            plan = preflight.make_plan(process, asked, config, device_type) if process else None
+            plan = preflight.make_plan(process, asked, config, device_type, kept_size) if process else None
         if config.run.dry_run:
             assert plan is not None
             return _end_dry_run(config, plan)
@@ -93,7 +95,7 @@ def launch(config: Config, command: Callable[[Path], str] | None = None) -> Path
             run_folder.create(config)
         for note in resume.notes(config):
             print(f"warning: {note}", file=sys.stderr, flush=True)
-        run_folder.prepare(config, plan, resume.inputs, resume.changed)
+        run_folder.prepare(config, plan, resume.inputs, bool(resume.changed))
         again = f"run:\n  {command(folder)}" if command else f"launch it again with run.dir={folder}"
         supervise(config, device_type, partial(resume.next_checkpoint, config), signals, again)
     preflight.check_outcome(folder, plan)
@@ -117,8 +119,10 @@ def main() -> int:
         except RunFailed as failure:
             with suppress(OSError):  # after SIGHUP the terminal is gone
                 print(failure, file=sys.stderr)
+                if failure.interrupted and HydraConfig.get().mode == RunMode.MULTIRUN:
+                    print(_SWEEP_STOPPED, file=sys.stderr)
             if failure.interrupted:
-                sys.exit(failure.exit_status)  # the rest of a sweep stops too
+                sys.exit(failure.exit_status)
             statuses.append(failure.exit_status)
         except Exception:  # a bug, perhaps in the user's recipe: it must not pass for a config error below
             traceback.print_exc()
@@ -129,13 +133,18 @@ def main() -> int:
         # Without HYDRA_FULL_ERROR, Hydra prints an error itself and exits.
         os.environ.update(EASYDP_SWEEP_SCRATCH=scratch, HYDRA_FULL_ERROR="1")
         try:
+            on_stop_signals(_interrupt)  # while no rank runs
             job()
         except CONFIG_ERRORS as error:
             return _refuse(explain(error), wants_traceback)
-        except KeyboardInterrupt:
-            print("Interrupted.", file=sys.stderr)
-            return 128 + signal.SIGINT
+        except KeyboardInterrupt as stop:
+            print("Interrupted, with no rank running.", file=sys.stderr)
+            return 128 + (stop.args[0] if stop.args else signal.SIGINT)
     return max(statuses)
+
+
+def _interrupt(number: int) -> None:
+    raise KeyboardInterrupt(number)
 
 
 def _hold_if_used(config: Config, held: ExitStack) -> Path | None:
@@ -143,9 +152,14 @@ def _hold_if_used(config: Config, held: ExitStack) -> Path | None:
     if config.run.dir is None:
         return None
     folder = Path(config.run.dir)
-    if config.run.dry_run or not run_folder.holds_run(folder):
+    if not run_folder.holds_run(folder):
         run_folder.check_free(folder)
         return None
+    if config.run.dry_run:
+        raise UsageError(
+            f"run.dir={folder} already holds a run, and a dry run would write over its plan. "
+            "To plan its resume, name the folder in checkpoint.resume instead."
+        )
     held.enter_context(run_folder.locked(folder))
     return folder
 

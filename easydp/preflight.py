@@ -31,8 +31,11 @@ def planning_process(config: Config, nproc: int) -> Iterator[Apart | None]:
         yield process
 
 
-def make_plan(process: Apart, asked: Config, config: Config, device_type: str) -> Plan | None:
-    """Plan the run, and put what the budget chose into `config`, which is `asked` after it was resolved."""
+def make_plan(process: Apart, asked: Config, config: Config, device_type: str, kept_size: bool = False) -> Plan | None:
+    """Plan the run, and put what the budget chose into `config`, which is `asked` after it was resolved.
+
+    `kept_size`: the micro-batch size is a resumed run's, and the user did not type it.
+    """
     from easydp.planner import plan_run
 
     required = asked.memory.budget is not None or config.run.dry_run
@@ -48,7 +51,8 @@ def make_plan(process: Apart, asked: Config, config: Config, device_type: str) -
     set_layout(config, plan.layout)
     if not plan.fits and not config.run.dry_run:
         if required:
-            raise UsageError(f"The run does not fit in memory.budget={asked.memory.budget}.\n{plan}")
+            kept = " A resume keeps train.micro_batch_size unless you set it." * kept_size
+            raise UsageError(f"The run does not fit in memory.budget={asked.memory.budget}.{kept}\n{plan}")
         _warn(f"the run will probably not fit on these GPUs. It starts with the smallest layout.\n{plan}")
     return plan
 

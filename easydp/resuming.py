@@ -39,7 +39,7 @@ class Resume:
             self._other = _checkpoint_named(Path(source))
         self._source = source
         self.inputs: experiment.Inputs = {}
-        self.changed = False  # deliberately, in `run.dir`'s own experiment
+        self.changed: set[str] = set()  # the keys, deliberately, of `run.dir`'s own experiment
 
     def inherit(self, config: Config) -> Config:
         """A copy, in which the experiment's values that were left open are those chosen before."""
@@ -69,7 +69,7 @@ class Resume:
             if self._finished:
                 done = self._summary["steps"]
                 if experiment.steps_of(config, self._summary["train_examples"]) <= done and not (
-                    self.changed and config.train.steps is None
+                    "data.train" in self.changed and config.train.steps is None  # an epoch of it may be longer
                 ):
                     return True
                 if done and not checkpoints.by_step(self._folder / "checkpoints"):
@@ -152,7 +152,7 @@ class Resume:
                     f"checkpoint.resume={source}, use another run.dir."
                 )
 
-    def _compare(self, then: Experiment, now: Experiment, where: str, free: set[str]) -> bool:
+    def _compare(self, then: Experiment, now: Experiment, where: str, free: set[str]) -> set[str]:
         found = {key: text for key, text in experiment.differences(then, now).items() if key not in free}
         if refused := [key for key in found if key not in self._allowed]:
             raise UsageError(
@@ -161,7 +161,7 @@ class Resume:
                 + f"To go on with {'these changes' if refused[1:] else 'this change'} deliberately, add "
                 f"'checkpoint.allow_changes=[{','.join(found)}]'. For a new run, use another run.dir."
             )
-        return bool(found)
+        return set(found)
 
 
 def _checkpoint_named(source: Path) -> tuple[Path, Experiment]:

@@ -21,8 +21,8 @@ from easydp.checkpoint.manifest import CheckpointError, Manifest
 from easydp.checkpoint.storage import read_entries
 from easydp.config import Config
 from easydp.data.loader import Loader
-from easydp.divergence import Divergence
-from easydp.errors import UsageError
+from easydp.divergence import Divergence, check_weights
+from easydp.errors import RunError
 from easydp.optim.hooked import HookedOptimizer
 from easydp.parallel.wrapper import EasyDataParallel
 
@@ -101,13 +101,16 @@ class Saver:
     def save(self, step: int, last: bool) -> None:
         """The `last` is written from the tensors themselves, as no training waits for it."""
         settings, moment = self._config.checkpoint, (step, self.evaluation.get("step"))
-        if self._enabled and step and moment != self._saved:
+        due = self._enabled and step > 0 and moment != self._saved
+        if due or (last and step):  # the export follows the last
+            check_weights(self.state["model"], step)
+        if due:
             if (score := self._score(step)) is not None:
                 self._best = score if self._best is None else min(score, self._best)
             if self._data.ranks.rank == 0:  # a checkpoint must not outlast the lines up to it
                 atomic.sync(self._folder / "metrics.jsonl")
             loop = {"step": step, "evaluation": self.evaluation, "best": self._best, "rows": self._rows()}
-            info = experiment.record(self._config, len(self._data.rows))
+            info = experiment.record(self._config, len(self._data.rows)) | {"scored_by": self._scored_by()}
             wait = last or not settings.background
             self._checkpoints.save(step, {**self.state, "loop": loop}, score, wait=wait, info=info)
             self._saved = moment
@@ -127,15 +130,17 @@ class Saver:
         held, settings = read_entries(path), self._config.optimizer
         state: dict[str, Any] = {name: value for name, value in self.state.items() if name in held} | {"loop": {}}
         optimizer, schedule = self.state["optimizer"], self.state["schedule"]
-        if Manifest.read(path).info["config"]["optimizer"]["_target_"] != settings["_target_"]:
+        info = Manifest.read(path).info
+        if info["config"]["optimizer"]["_target_"] != settings["_target_"]:
             del state["optimizer"]
         own = [
             {key: group[key] for key in ("initial_lr", *settings) if key in group} for group in optimizer.param_groups
         ]
         load_checkpoint(path, state, verify=False)
         loop = state["loop"]
-        if loop["rows"] != self._rows() and not self._config.checkpoint.allow_changes:
-            raise UsageError(
+        explained = any(key.startswith(("data.", "model.", "recipe.")) for key in self._config.checkpoint.allow_changes)
+        if loop["rows"] != self._rows() and not explained:
+            raise RunError(
                 f"The recipe's training rows are not those that {path} was trained on: {loop['rows']['count']:,} then "
                 f"and {len(self._data.rows):,} now, or of other lengths. To go on all the same, add "
                 "'checkpoint.allow_changes=[data.train]'."
@@ -145,7 +150,8 @@ class Saver:
         for group, values, factor in zip(optimizer.param_groups, own, schedule.lr_lambdas, strict=True):
             group.update(values, lr=values["initial_lr"] * factor(schedule.last_epoch))
         if path.parent == self._checkpoints.path:  # another run's evaluations are not this one's
-            self.evaluation, self._best = loop["evaluation"], loop["best"]
+            self.evaluation = loop["evaluation"]
+            self._best = loop["best"] if info["scored_by"] == self._scored_by() else None
             self._saved = loop["step"], self.evaluation.get("step")
         else:
             self._saved = loop["step"], loop["step"]
@@ -154,6 +160,10 @@ class Saver:
     def _score(self, step: int) -> float | None:
         at, score = self._scored
         return score if at == step and math.isfinite(score) else None
+
+    def _scored_by(self) -> list[Any]:
+        """Scores by another metric, or on other held-out rows, are no rivals."""
+        return [self._config.checkpoint.best, experiment.read_inputs(self._folder).get("data.eval")]
 
     def _rows(self) -> dict[str, Any]:
         """It tells of data that no file in the config holds, such as a recipe's own."""

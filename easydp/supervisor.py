@@ -41,7 +41,7 @@ def supervise(
                 raise _interrupted(folder, outcome, signals, how_to_resume)
             failure = outcome.failure
             assert failure
-            ending["error"] = f"Rank {failure.rank} {failure.text}"
+            ending["error"] = str(failure)
             if (reason := against_restart(failure, failures, most)) is None:
                 try:
                     checkpoint = next_checkpoint()
@@ -56,7 +56,7 @@ def supervise(
                 f"{checkpoint.name if checkpoint else 'the beginning'} ({len(failures)} of {most})."
             )
     finally:
-        ending["restarts"] = [f"Rank {failure.rank} {failure.text}" for failure in failures]
+        ending["restarts"] = list(map(str, failures))
         run_folder.record_end(folder, config.launch.nproc, ending)
     if failures:
         _say(f"warning: the run finished after {count(len(failures), 'restart')}; summary.json has the causes.")
@@ -74,7 +74,7 @@ def against_restart(failure: Ending, earlier: list[Ending], most: int) -> str | 
 
 
 def _report(folder: Path, failure: Ending) -> str:
-    return f"Rank {failure.rank} {failure.text}\nIts log: {log_path(folder, failure.rank)}"
+    return str(failure) + f"\nIts log: {log_path(folder, failure.rank)}" * (not failure.of_run)
 
 
 def _interrupted(folder: Path, outcome: Outcome, signals: list[int], how_to_resume: str) -> RunFailed:
@@ -83,8 +83,10 @@ def _interrupted(folder: Path, outcome: Outcome, signals: list[int], how_to_resu
     headline = f"Interrupted by {signal_name(number)}" if signals else "Interrupted at a rank's request"
     lines = [_report(folder, outcome.failure)] if outcome.failure else []
     saved = checkpoints.by_step(folder / "checkpoints")
-    state = f"The last checkpoint is {saved[max(saved)]}." if saved else "There is no checkpoint yet."
-    lines.append(f"{headline}{', and stopped at once' * outcome.at_once}. {state} To resume, {how_to_resume}")
+    state = (
+        f"The last checkpoint is {saved[max(saved)]}. To resume" if saved else "It has no checkpoint. To start again"
+    )
+    lines.append(f"{headline}{', and stopped at once' * outcome.at_once}. {state}, {how_to_resume}")
     return RunFailed("\n".join(lines), 128 + number, interrupted=True)
 
 

@@ -73,7 +73,7 @@ class Trainer:
         )
         self.schedule = build_schedule(config.schedule, self.optimizer, steps)
 
-        self._divergence = Divergence(train.precision, steps)
+        self._divergence = Divergence(train.precision, steps, train.bad_steps_limit)
         self.saver = Saver(
             config, self.train_data, self.model, self.optimizer, self.schedule, self.scaler, self._divergence, callbacks
         )
@@ -117,7 +117,7 @@ class Trainer:
         step, steps = self.run.start, self.run.steps
         if self._owes_evaluation(step) or not self.saver.evaluation:
             self.evaluate(step)
-            self._save_if(self.saver.is_best(step), step)
+            self._save_if_due(step)
         self.log.restart_clock()
         with closing(self.train_data.training(range(step + 1, steps + 1))) as works:
             while step < steps and not self._votes.stop:
@@ -147,7 +147,7 @@ class Trainer:
             self.model.sync_gradients()  # before the vote, which must come at the same place on every rank
 
         self.progress.mark(Phase.UPDATE)
-        self._votes.cast()
+        self._votes.cast(fetch=self.log.due)
         lr = self.optimizer.param_groups[0]["lr"]
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -180,20 +180,22 @@ class Trainer:
         votes.count()
         if step == self.run.start + 1:
             self.saver.after_first_step(self.run.steps)
-        evaluates, saves = self._owes_evaluation(step), votes.save or self.saver.is_due(step)
-        if evaluates or saves or votes.stop or step == self.run.steps or self.log.due:
+        votes.save |= self.saver.is_due(step)
+        evaluates = self._owes_evaluation(step)
+        if evaluates or votes.save or votes.stop or votes.fetch or step == self.run.steps:
             self._report(self.log.fetch())
             self._divergence.check()
             self.saver.check()
         if evaluates and not votes.stop:
             self.evaluate(step)
             self.log.restart_clock()
-        self._save_if(saves or votes.save or self.saver.is_best(step), step)
-        votes.save = False
+        self._save_if_due(step)
 
-    def _save_if(self, wanted: bool, step: int) -> None:
-        """Where the loop is about to end, it saves by itself."""
-        if wanted and step < self.run.steps and not self._votes.stop:
+    def _save_if_due(self, step: int) -> None:
+        """A save waits for a finite step, or a run that diverges would push its sound checkpoints out."""
+        due = (self._votes.save and not self._divergence.in_doubt) or self.saver.is_best(step)
+        if due and 0 < step < self.run.steps and not self._votes.stop:  # the loop's end saves by itself
+            self._votes.save = False
             self.progress.mark(Phase.SAVING)
             self.saver.save(step, last=False)
 

@@ -1,4 +1,4 @@
-"""Makes one rank's request to stop or save every rank's, at the same step."""
+"""Makes one rank's wish to stop, save or read its metrics every rank's, at the same step."""
 
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -17,18 +17,19 @@ class Votes:
 
     def __init__(self, ranks: Ranks, requests: Requests) -> None:
         self._ranks, self._requests = ranks, requests
-        self.stop = self.save = False  # as all ranks have agreed
-        self._ballot = bytearray(2)
+        self.stop = self.save = self.fetch = False  # as all ranks have agreed
+        self._ballot = bytearray(3)
         self._pending: collectives.Pending | None = None
 
-    def cast(self) -> None:
-        self._ballot = bytearray(self._requests.take())
+    def cast(self, fetch: bool = False) -> None:
+        self._ballot = bytearray([*self._requests.take(), fetch])
         self._pending = collectives.largest(self._ranks, torch.frombuffer(self._ballot, dtype=torch.uint8))
 
     def count(self) -> None:
         assert self._pending is not None
         self._pending.wait()
-        self.stop, self.save = self.stop or bool(self._ballot[0]), self.save or bool(self._ballot[1])
+        stop, save, self.fetch = map(bool, self._ballot)
+        self.stop, self.save = self.stop or stop, self.save or save
 
     def until_stopped(self, items: Iterable[T]) -> Iterator[T]:
         """Every rank must have equally many."""

@@ -24,7 +24,11 @@ with suppress(AttributeError, OSError):
 # CI hands out whole files, in this order. The longest go first and the shortest last, so its processes end together.
 FIRST = (
     "parallel",
+    "faults",
     "trainer",
+    "resume",
+    "checkpoints",
+    "chaos",
     "memory_command",
     "launch_ranks",
     "install",

@@ -158,6 +158,16 @@ def planned(*overrides, budget=None):
     return plan_run(resolve(asked, "cuda", 2), "cuda", open_fields(asked), budget)
 
 
+@pytest.mark.parametrize("shard", ["optimizer", "full"])
+def test_a_cpu_plan_counts_the_copy_for_a_checkpoint_before_the_end(shard):
+    def tensor_bytes(*overrides):
+        asked = compose(["model=tiny", "train.steps=3", f"parallel.shard={shard}", "checkpoint.every=2", *overrides])
+        return plan_run(resolve(asked, "cpu", 2), "cpu", set(), None).tensor_bytes
+
+    state = 3 * 4 * 267_280  # weights and two moments
+    assert tensor_bytes() - tensor_bytes("checkpoint.background=false") == pytest.approx(state / 2, rel=0.1)
+
+
 def test_a_budget_chooses_only_what_was_left_open():
     roomy = planned(budget=80 * GIB)
     assert roomy.layout == Layout(32, "optimizer", "none", 1.0, False, True)

@@ -344,11 +344,59 @@ def _run_out_of_room(path):
     checkpoints.save(3, state, wait=True)
     with pytest.raises(CheckpointError, match="same names"):
         checkpoints.save(4, {f"of {join().rank}": 1}, wait=True)
+    with pytest.raises(CheckpointError, match="t is a function"):
+        checkpoints.save(4, {"t": small if join().rank else 1}, wait=True)
     assert names(path) == ["step-3"]
 
 
 def test_a_save_that_fails_on_one_rank_is_an_error_on_all_and_spares_the_older(ranks, tmp_path):
     ranks.run(2, _run_out_of_room, tmp_path)
+
+
+def _destroy_the_group_first(path):
+    checkpoints, state = Checkpoints(path, keep=1), {"t": torch.full([9], join().rank)}
+    checkpoints.save(1, state, wait=True)
+    with mock.patch.object(dcp.state_dict_saver, "dist", mock.Mock(is_initialized=lambda: False)):
+        checkpoints.save(2, state)
+        with pytest.raises(CheckpointError, match=r"call wait\(\) before"):
+            checkpoints.wait()
+    join().exchange(None)
+    assert names(path) == ["step-1"]
+
+
+def test_a_save_that_torch_finds_no_group_for_publishes_nothing(ranks, tmp_path):
+    ranks.run(2, _destroy_the_group_first, tmp_path)
+
+
+def test_bare_parameters_are_loaded_in_place(tmp_path):
+    def build(value):
+        one, other = (nn.Parameter(torch.tensor(value)) for _ in range(2))
+        return {"one": one, "more": {"list": [other, value]}}, [one, other]
+
+    save_checkpoint(tmp_path / "c", build(2.0)[0])
+    state, params = build(0.0)
+    load_checkpoint(tmp_path / "c", state)
+    assert [*params, state["more"]["list"][1]] == [2, 2, 2] and state["one"] is params[0]
+
+
+def test_a_wrong_path_is_no_fresh_start(tmp_path):
+    info = {"epoch": 1}
+    with Checkpoints(tmp_path / "checkpoints") as checkpoints:
+        saved = checkpoints.save(1, {}, info=info)
+        info["epoch"] = 2
+    assert Manifest.read(saved).info == {"epoch": 1}
+    for path, words in [(tmp_path, "name that"), (saved, "use load_checkpoint"), (saved / "state.json", "is a file")]:
+        with pytest.raises(CheckpointError, match=words):
+            Checkpoints(path).load({})
+    with pytest.raises(CheckpointError, match="name one, as"):
+        load_checkpoint(tmp_path, {})
+    assert Checkpoints(tmp_path / "new").load({}) == 0
+
+
+def test_scores_of_another_kind_are_no_rivals(tmp_path):
+    for step, (score, kind) in enumerate([(0, "a"), (5, "b"), (6, "b"), (7, "b")], 1):
+        Checkpoints(tmp_path, keep=1).save(step, {}, score, wait=True, info={"scored_by": kind})
+    assert names(tmp_path) == ["step-2", "step-4"]
 
 
 def test_a_failure_that_nobody_waits_for_is_printed(tmp_path, capsys):
@@ -359,7 +407,7 @@ def test_a_failure_that_nobody_waits_for_is_printed(tmp_path, capsys):
 
 
 def test_what_does_not_fit_is_refused_before_anything_is_loaded(tmp_path):
-    save_checkpoint(path := tmp_path / "c", small() | {"n": 1})
+    save_checkpoint(path := tmp_path / "c", small() | {"n": 1, "scaler": torch.amp.GradScaler(enabled=False)})
     wider, shorter, model = small(1)["model"], small(1)["model"][:2], small(1)["model"]
     wider[2] = nn.Linear(4, 5)
     for state, words in [
@@ -370,6 +418,8 @@ def test_what_does_not_fit_is_refused_before_anything_is_loaded(tmp_path):
         ({"model": model, "optimizer": optim.AdamW(model[0].parameters())}, "group 0: it lacks model.1.bias"),
         ({"model": model, "optimizer": optim.SGD(model.parameters())}, "was saved from AdamW"),
         ({"optimizer": optim.AdamW(model.parameters())}, "pass the model too"),
+        ({"model": model, "scaler": torch.amp.GradScaler("cpu")}, "'scaler' does not fit.*RuntimeError"),
+        ({"model": model, "n": nn.Parameter(torch.ones(1))}, r"shape \[1\] was not saved so"),
         (model, "must be a dict"),
     ]:
         with pytest.raises(CheckpointError, match=words):
@@ -385,6 +435,9 @@ def test_what_cannot_be_saved_is_refused_and_other_files_are_not_replaced(tmp_pa
     for arguments in [(small(), 1), (-1, {}), (1.5, {})]:
         with pytest.raises(CheckpointError, match="is not a step"):
             Checkpoints(tmp_path).save(*arguments)
+    for options in [{"score": "x"}, {"info": {"x": math.nan}}, {"info": {"x": np.float32(1)}}]:
+        with pytest.raises(CheckpointError, match="score must be a number, and info plain JSON"):
+            Checkpoints(tmp_path).save(1, {}, **options)
     assert names(tmp_path) == []
     for name in ("notes.txt", "manifest.json"):
         (tmp_path / name).write_text("{}")

@@ -108,6 +108,10 @@ def test_each_way_of_stopping_can_be_resumed_and_leaves_no_process(tmp_path, und
     with watched(resumed(command, **slowly), folder) as live:
         with pytest.raises(UsageError, match=f"in use by another launch .process {live.launcher.pid} "):
             launch(compose([f"run.dir={folder}"]))
+        for number, suspended in ((signal.SIGTSTP, True), (signal.SIGCONT, False)):  # Ctrl-Z, and fg
+            live.launcher.send_signal(number)
+            everyone = [psutil.Process(live.launcher.pid), *live.ranks]
+            wait_until(lambda wanted={suspended}, all=everyone: {p.status() == "stopped" for p in all} == wanted, 10)
         live.launcher.send_signal(signal.SIGUSR1)
         stopped(live, signal.SIGUSR1, "")
     second = live.run.summary["steps"]
@@ -148,7 +152,7 @@ def test_start_up_has_a_limit_of_its_own(tmp_path):
 
 def test_a_save_that_finds_no_room_ends_the_run_and_spares_the_older(tmp_path):
     result = cli.finish(start(tmp_path, "checkpoint.every=4", "checkpoint.keep=1", FAULTS="1:8:full"))
-    assert result.returncode == 1 and "Restarting" not in result.stderr
+    assert result.returncode == 1 and result.stderr.startswith("The run failed at step")
     assert "step-8 could not be written by rank 1: File too large. The earlier checkpoints are" in result.stderr
     (kept,) = (tmp_path / "run" / "checkpoints").iterdir()
     assert kept.name == "step-4"

@@ -11,6 +11,7 @@ from torch import nn
 from easydp import Callback, CheckpointError
 from easydp.callbacks.files import RunFiles
 from easydp.checkpoint import folder as checkpoints
+from easydp.errors import RunError
 from easydp.parallel.ranks import join
 from easydp.recipes.bert import MaskedLanguageModel
 from in_process import Collect, assert_same_run, build
@@ -124,7 +125,7 @@ def test_a_longer_run_and_an_accepted_change_take_effect(ranks, tmp_path, text):
     ranks.run(1, go, tmp_path, *settings, "train.steps=5", "optimizer=sgd", "optimizer.lr=5e-3", "train.precision=fp16")
     assert logged(tmp_path).series("train/lr") == pytest.approx([1e-3, 0.5e-3, 2e-3, 1e-3, 1e-3])
     with pytest.raises(AssertionError, match="training rows are not those"):
-        ranks.run(1, go, tmp_path, *settings, "train.steps=6", "data.max_length=5")
+        ranks.run(1, go, tmp_path, *settings, "data.max_length=5", "checkpoint.allow_changes=[optimizer.lr]")
 
 
 class BestAtFour(MaskedLanguageModel):
@@ -234,6 +235,26 @@ def test_a_step_that_is_not_finite_is_logged_with_its_rows_and_spoils_no_buffer(
             (None, None),
         ]
         assert [r["train/lr"] for r in records] == pytest.approx([1e-3, 1e-3, 0.5e-3])
+
+
+def test_weights_that_are_not_finite_are_neither_saved_nor_exported(tmp_path):
+    with pytest.raises(RunError, match=r"weights are not finite \(.*embeddings"):
+        go(tmp_path, "train.steps=1", "optimizer.eps=0")
+    assert kept(tmp_path) == [] and not (tmp_path / "model").exists()
+
+
+class BadSteps(MaskedLanguageModel):
+    step = 0
+
+    def loss(self, model, batch):
+        self.step += model.training
+        return super().loss(model, batch) * (math.nan if model.training and self.step not in (1, 3) else 1)
+
+
+def test_a_save_waits_for_a_finite_step_so_divergence_pushes_no_checkpoint_out(tmp_path):
+    with pytest.raises(RunError, match="in the 3 steps up to step 6"):
+        go(tmp_path, "checkpoint.every=2", "train.bad_steps_limit=3", recipe=BadSteps)
+    assert kept(tmp_path) == [3]
 
 
 def test_a_nan_from_a_batch_with_no_items_counts_for_nothing(ranks, tmp_path):

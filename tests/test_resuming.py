@@ -134,6 +134,7 @@ def test_another_device_type_is_another_experiment(folder):
 def test_a_finished_run_may_be_made_longer(folder):
     finish(folder)
     assert decide() is decide("train.steps=null", "train.epochs=8") is None
+    assert decide("train.steps=null", "train.epochs=8", "train.seed=1", "checkpoint.allow_changes=[train.seed]") is None
     assert "now 27 steps long instead of 24" in decide("train.steps=null", "train.epochs=9")[2]
     refused(folder, "optimizer.lr", "optimizer.lr=1")
 

@@ -25,10 +25,16 @@ class ConsoleReport(Callback):
         self._loss_before: float | None = None
         self._last_evaluation: Record | None = None
         self._withheld = 0
+        self._folder = ""
+        self._saved: dict[str, Any] = {}
 
     def on_start(self, run: Run) -> None:
         if run.rank != 0:
             return
+        self._folder = run.dir.name
+        if (saved := self._saved) and saved["folder"] == self._folder:  # another run's totals are not this one's
+            self._pace.tokens, self._pace.seconds, self._withheld = saved["tokens"], saved["seconds"], saved["withheld"]
+            self._loss_before, self._last_evaluation = saved["loss_before"], saved["evaluation"]
         if not self._restarted:
             for label, text in run.description.items():
                 self._output.paragraph(label, text)
@@ -55,7 +61,7 @@ class ConsoleReport(Callback):
         self._progress.close()
         self._output.console.line()
         status = summary["status"]
-        outcome = f"{summary.get('steps', 0):,} of {run.steps:,} steps"
+        outcome = f"{summary.get('steps', 0):,} of {max(run.steps, run.start):,} steps"
         if self._pace.seconds:
             speed = self._pace.tokens / self._pace.seconds
             outcome += f" in {duration(self._pace.seconds)}, {speed:,.0f} tokens/s"
@@ -72,11 +78,10 @@ class ConsoleReport(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         totals = {"tokens": self._pace.tokens, "seconds": self._pace.seconds, "withheld": self._withheld}
-        return {**totals, "loss_before": self._loss_before, "evaluation": self._last_evaluation}
+        return {**totals, "loss_before": self._loss_before, "evaluation": self._last_evaluation, "folder": self._folder}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._pace.tokens, self._pace.seconds, self._withheld = state["tokens"], state["seconds"], state["withheld"]
-        self._loss_before, self._last_evaluation = state["loss_before"], state["evaluation"]
+        self._saved = state
 
     def _evaluated(self, record: Record) -> None:
         self._last_evaluation = record

@@ -9,7 +9,7 @@ from typing import Any
 
 from easydp import atomic
 from easydp.callbacks.base import Callback, Record, Run
-from easydp.errors import UsageError
+from easydp.errors import RunError
 
 
 class RunFiles(Callback):
@@ -57,7 +57,7 @@ def _writing(path: Path) -> Iterator[Path]:
     try:
         yield path
     except OSError as error:
-        raise UsageError(f"{path} cannot be written: {error.strerror}. The checkpoints so far are intact.") from error
+        raise RunError(f"{path} cannot be written: {error.strerror}. The checkpoints so far are intact.") from error
 
 
 def _strict(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Saving and loading, for any loop. Every rank makes each call."""
 
+import json
 import math
 import sys
 import warnings
@@ -16,7 +17,7 @@ import torch.distributed as dist
 
 from easydp.checkpoint import folder, objects, restore, storage
 from easydp.checkpoint.capture import capture, pieces_of, settle
-from easydp.checkpoint.manifest import CheckpointError, Manifest
+from easydp.checkpoint.manifest import NAME, CheckpointError, Manifest
 from easydp.checkpoint.staging import Staging
 from easydp.parallel import background
 from easydp.parallel.ranks import Ranks, join
@@ -39,7 +40,7 @@ def load_checkpoint(path: str | PathLike, state: State, verify: bool = True) -> 
     if verify:
         _verify(ranks, source)
     for load in _on_all(ranks, lambda: restore.prepare(storage.Reader(source), state, ranks)):
-        load()
+        _on_all(ranks, load)
 
 
 class Checkpoints:
@@ -69,10 +70,16 @@ class Checkpoints:
         It first waits for the save before, and raises if that failed. `info` goes into manifest.json.
         """
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
-            raise CheckpointError(f"step={step!r} is not a step: call save(step, state) with a whole number.")
+            shown = step if isinstance(step, int | float) else f"A {type(step).__name__}"
+            raise CheckpointError(f"{shown} is not a step: call save(step, state) with a whole number, 0 or more.")
+        try:
+            score = None if score is None or not math.isfinite(score := float(score)) else score
+            info = json.loads(json.dumps(info or {}, allow_nan=False))  # a copy, as it is written later
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"score must be a number, and info plain JSON: {error}") from None
         self.wait()
-        step, score = int(step), None if score is None or not math.isfinite(score := float(score)) else score
-        path, about = self.path / f"step-{step}", Manifest(step, score, join().world_size, info or {})
+        step = int(step)
+        path, about = self.path / f"step-{step}", Manifest(step, score, join().world_size, info)
         before, after = partial(folder.sweep, self.path), partial(_prune, self.path, step, self._keep, self._sign)
         self._unread.append(_save(path, state, about, None if wait else self._staging, before=before, after=after))
         if wait:
@@ -106,7 +113,7 @@ class Checkpoints:
         """
         self.wait()
         ranks = join()
-        paths = ranks.exchange(_on_all(ranks, lambda: folder.by_step(self.path)))[0]
+        paths = ranks.exchange(_on_all(ranks, partial(_listing, self.path)))[0]
         found = folder.newest(list(paths.values()), partial(_verify, ranks))
         if found.good is None:
             return 0
@@ -139,7 +146,11 @@ def _save(
     path: Path, state: Mapping[str, Any], about: Manifest, staging: Staging | None, **hooks: Callable[[], None]
 ) -> Future[None]:
     ranks = join()
-    entries = capture(state, ranks)
+    try:
+        entries = capture(state, ranks)
+    except CheckpointError as error:
+        background.submit(partial(settle, error, ranks.rank))  # the others may have begun, and would wait for this one
+        raise
     pieces = pieces_of(entries)
     gpus = {piece.data.device for piece in pieces.values() if piece.data.is_cuda}
     if staging:
@@ -171,10 +182,23 @@ def _tell_of_failure(unread: list[Future[None]]) -> None:
 def _check_exists(path: Path) -> None:
     if not path.is_dir():
         raise CheckpointError(f"There is no checkpoint at {path}: a checkpoint is a folder.")
-    if steps := folder.by_step(path):
+    if steps := folder.by_step(path) or folder.by_step(path / "checkpoints"):
         raise CheckpointError(
-            f"{path} holds checkpoints by step: name one, as {steps[max(steps)]}, or use Checkpoints(path).load."
+            f"{path} holds checkpoints by step: name one, as {steps[max(steps)]}, or use Checkpoints.load."
         )
+
+
+def _listing(path: Path) -> dict[int, Path]:
+    """A path that is plainly the wrong one must not pass for a fresh start."""
+    if steps := folder.by_step(path):
+        return steps
+    if path.is_file():
+        raise CheckpointError(f"{path} is a file, and not a folder of checkpoints.")
+    if (path / storage.STATE).exists() and (path / NAME).exists():
+        raise CheckpointError(f"{path} is one checkpoint, and not a folder of them: use load_checkpoint.")
+    if folder.by_step(path / "checkpoints"):
+        raise CheckpointError(f"{path} holds no checkpoint, but {path / 'checkpoints'} does: name that.")
+    return {}
 
 
 def _verify(ranks: Ranks, path: Path) -> None:
@@ -193,5 +217,5 @@ def _on_all(ranks: Ranks, function: Callable[[], Any]) -> Any:
     except CheckpointError as refusal:
         error = refusal
     if first := next(filter(None, ranks.exchange(error)), None):
-        raise first
+        raise error if error and str(error) == str(first) else first  # this rank's has its cause
     return result

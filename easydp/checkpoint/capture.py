@@ -79,14 +79,23 @@ def pieces_of(entries: dict[str, Entry]) -> dict[str, Piece]:
 
 
 def settle(
-    entries: dict[str, Entry], rank: int, group: dist.ProcessGroup | None
+    entries: dict[str, Entry] | CheckpointError, rank: int, group: dist.ProcessGroup | None
 ) -> tuple[dict[str, Any], dict[str, Piece]]:
-    """This rank's part of state.json, and the pieces that it writes. Every rank must call it."""
-    own = {name: None if entry.shared or group is None else entry.digest() for name, entry in entries.items()}
+    """This rank's part of state.json, and the pieces that it writes. Every rank must call it.
+
+    A rank that could not capture its state passes the error, which all then raise.
+    """
+    own: Any = entries
+    if isinstance(entries, dict):
+        own = {name: None if entry.shared or group is None else entry.digest() for name, entry in entries.items()}
     everyones: list[Any] = [own]
     if group is not None:
         everyones *= group.size()
         dist.all_gather_object(everyones, own, group)
+    for other, theirs in enumerate(everyones):
+        if isinstance(theirs, CheckpointError):
+            raise CheckpointError(f"On rank {other}: {theirs}")
+    assert isinstance(entries, dict)
     if odd := [other for other, theirs in enumerate(everyones) if theirs.keys() != everyones[0].keys()]:
         raise CheckpointError(
             f"Every rank must save the same names, but rank 0 has {list(everyones[0])} and rank {odd[0]} has "

@@ -118,14 +118,22 @@ def sweep(folder: Path) -> None:
 
 
 def prune(folder: Path, saved: int, keep: int, sign: int) -> None:
-    """Of the checkpoints up to step `saved`, keep the last `keep` and the one whose `score * sign` is least."""
-    paths, scores = by_step(folder), {}
+    """Of the checkpoints up to step `saved`, keep the last `keep` and the one whose `score * sign` is least.
+
+    Scores are compared only where `info` has the same "scored_by".
+    """
+    paths, manifests = by_step(folder), {}
     for step, path in paths.items():
         with suppress(CheckpointError):  # what cannot be judged stays, and is not counted
             if step <= saved:
-                scores[step] = Manifest.read(path).score
-    ranked = sorted((score * sign, step) for step, score in scores.items() if score is not None)
-    for step in list(scores)[:-keep]:
+                manifests[step] = Manifest.read(path)
+    if saved not in manifests:
+        return
+    alike = {
+        step: m for step, m in manifests.items() if m.info.get("scored_by") == manifests[saved].info.get("scored_by")
+    }
+    ranked = sorted((manifest.score * sign, step) for step, manifest in alike.items() if manifest.score is not None)
+    for step in list(manifests)[:-keep]:
         if not ranked or step != ranked[0][1]:
             for path in (hidden(paths[step], "replaced"), paths[step]):
                 _delete(path, folder / f"step-{step}")

@@ -11,13 +11,13 @@ from typing import Any
 
 from xxhash import xxh3_128
 
-from easydp.errors import UsageError
+from easydp.errors import RunError
 
 FORMAT = 1
 NAME = "manifest.json"
 
 
-class CheckpointError(UsageError):
+class CheckpointError(RunError):
     """A checkpoint cannot be written, or cannot be loaded."""
 
 

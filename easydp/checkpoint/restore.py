@@ -1,7 +1,7 @@
-"""Loads a checkpoint into live objects. A rank reads only what it keeps, and nothing changes unless all of it fits."""
+"""Loads a checkpoint into live objects. A rank reads only what it keeps."""
 
 import warnings
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from easydp.optim.state import Stored
 from easydp.parallel import rows
 from easydp.parallel.buckets import Span
 from easydp.parallel.ranks import Ranks
+from easydp.wording import first_line
 
 Load = Callable[[], object]
 
@@ -54,8 +55,12 @@ class _Saved(Stored):
 
 
 def prepare(reader: Reader, state: MutableMapping[str, Any], ranks: Ranks) -> list[Load]:
-    """What loads each entry of `state`. The checkpoint may hold more."""
-    names, loads = objects.names_in(state), []
+    """What loads each entry of `state`. The checkpoint may hold more.
+
+    All is checked here but the user's own objects, which can only be tried. So they come first.
+    """
+    names = objects.names_in(state)
+    loads: list[Load] = []
     for name, target in state.items():
         if (entry := reader.entries.get(name)) is None:
             known = list(reader.entries)
@@ -72,12 +77,44 @@ def prepare(reader: Reader, state: MutableMapping[str, Any], ranks: Ranks) -> li
         elif kind == "optimizer":
             loads.append(_optimizer(target, objects.names_of(target, names), node, saved, entry["class"], where))
         elif kind == "value":
-            loads.append(partial(state.__setitem__, name, _read(node, saved)))
+            loads.append(_value(state, name, _read(node, saved), where))
         else:
-            loads.append(
-                partial(target.set_state if kind == "generator" else target.load_state_dict, _read(node, saved))
-            )
+            load = target.set_state if kind == "generator" else target.load_state_dict
+            loads.insert(0, partial(_try, load, _read(node, saved), where))
     return loads
+
+
+def _value(state: MutableMapping[str, Any], name: str, loaded: Any, where: str) -> Load:
+    """A tensor that is trained is loaded in place, as an optimizer may hold it."""
+    pairs: list[tuple[Tensor, Tensor]] = []
+
+    def keeping(old: Any, new: Any) -> Any:
+        if isinstance(old, Tensor) and old.requires_grad and old.is_leaf:
+            if getattr(new, "shape", None) != old.shape:
+                raise CheckpointError(f"{where}: a parameter of shape {list(old.shape)} was not saved so.")
+            pairs.append((old, new))
+            return old
+        if isinstance(old, Mapping) and type(new) is dict:
+            return {key: keeping(old.get(key), item) for key, item in new.items()}
+        if isinstance(old, list | tuple) and type(new) in (list, tuple) and len(old) == len(new):
+            return type(new)(map(keeping, old, new))
+        return new
+
+    value = keeping(state[name], loaded)
+
+    def load() -> None:
+        for old, new in pairs:
+            old.detach().copy_(new)
+        state[name] = value
+
+    return load
+
+
+def _try(load: Callable[[Any], object], value: Any, where: str) -> None:
+    try:
+        load(value)
+    except Exception as error:
+        raise CheckpointError(f"{where}: {type(error).__name__}: {first_line(error)}") from error
 
 
 def _for_rank(entry: dict[str, Any], name: str, saved_ranks: int, ranks: Ranks) -> tuple[Any, str]:

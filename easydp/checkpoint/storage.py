@@ -104,6 +104,9 @@ class _Writer(_Storage, dcp.StorageWriter):
         pass
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        # Once the process group is gone torch has each rank save alone, and a part would pass for the whole.
+        if len(plans) != self._about.world_size:
+            raise CheckpointError("the process group was destroyed first, so call wait() before that")
         self._before()
         folder.begin(self._path)
         return [

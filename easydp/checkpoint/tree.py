@@ -55,6 +55,10 @@ def encode(value: Any, key: str, store: Store) -> Any:
         return {"$": "bytes", "text": base64.b64encode(value).decode()}
     if isinstance(value, Path):
         return {"$": "path", "text": str(value)}
+    if hasattr(value, "state_dict"):
+        raise CheckpointError(
+            f"{key} is a {kind.__name__} inside another value: give it a name of its own in the state."
+        )
     raise CheckpointError(
         f"{key} is a {kind.__name__}, which a checkpoint cannot hold, as loading it would take code. Save numbers, "
         "text, tensors and arrays, in lists, tuples, sets and dicts, or give it state_dict and load_state_dict."

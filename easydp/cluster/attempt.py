@@ -48,6 +48,7 @@ class Attempt:
 
     def watch(self, limits: Limits) -> Outcome:
         watch, before = StallWatch(len(self._board), limits), time.monotonic()
+        on_ctrl_z = signal.signal(signal.SIGTSTP, lambda *_: self._suspend())
         try:
             while not self._agent.ended(POLL_SECONDS):
                 now = time.monotonic()
@@ -58,6 +59,7 @@ class Attempt:
                 if self._agent.pids and (marks := self._living()):
                     self._look(marks, watch, seconds)
         finally:
+            signal.signal(signal.SIGTSTP, on_ctrl_z)
             self._kill(self._living())
         return self._conclude()
 
@@ -77,6 +79,13 @@ class Attempt:
         elif stall := watch.look(marks, frozen, seconds):
             self._end_stall(stall, marks)
 
+    def _suspend(self) -> None:
+        """The ranks have sessions of their own, which the terminal's signal does not reach."""
+        ranks = self._agent.pids.keys() - self._gone.keys()
+        self._send(ranks, signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        self._send(ranks, signal.SIGCONT)
+
     def _limit(self, running: float, ending: float) -> None:
         for life, seconds in ((Life.RUNNING, running), (Life.ENDING, ending)):
             self._deadlines[life] = min(self._deadlines.get(life, float("inf")), self._clock + seconds)
@@ -90,7 +99,7 @@ class Attempt:
             self._outcome.interrupted, self._outcome.at_once = True, not starting
             self._limit(0, 0)
         elif not again:
-            self._say(f"{signal.Signals(new[0]).name}: finishing the step and saving. Ctrl-C now stops at once.")
+            self._say(f"{signal.Signals(new[0]).name}: stopping after this step. Ctrl-C now stops at once.")
             self._send(marks, signal.SIGTERM)
 
     def _end_stall(self, stall: Stall, marks: dict[int, Mark]) -> None:

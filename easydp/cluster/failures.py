@@ -5,6 +5,7 @@ reported only when nothing better is known.
 """
 
 import errno
+import os
 import re
 import signal
 import time
@@ -14,10 +15,10 @@ from enum import IntEnum
 from pathlib import Path
 
 from easydp.cluster.frames import last_frames
-from easydp.errors import UsageError
+from easydp.errors import RunError, UsageError
 
 LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|communicator was aborted")
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)]  # libraries quote these
 
 
 class RunFailed(Exception):
@@ -54,6 +55,10 @@ class Ending:
     cause: str = ""  # equal for the same error
     brief: str = ""  # the start of `text`: what happened where
     final: bool = False  # a restart cannot help
+    of_run: bool = False  # it is no more this rank's than any other's
+
+    def __str__(self) -> str:
+        return f"{'The run' if self.of_run else f'Rank {self.rank}'} {self.text}"
 
 
 def log_path(folder: Path, rank: int) -> Path:
@@ -87,12 +92,24 @@ def ending_of(error: BaseException, rank: int, where: str, step: int, memory_rep
     kind, brief = kind_of(error), f"{'ran out of memory' if memory_report else 'failed'} {where}"
     if kind == Kind.STOPPED:
         brief, text = f"was interrupted {where}", "."
+    elif isinstance(error, RunError):
+        brief, text = f"failed at step {step}" if step else "failed", f": {error}"
     elif isinstance(error, UsageError):
         text = f": {error}"
     else:
         text = "\n".join([":", last_frames(error), *filter(None, [memory_report])])
     # Not the message, which may hold an address or a time.
     place = "".join(f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)[-1:])
-    final = isinstance(error, UsageError) or (isinstance(error, OSError) and error.errno in _NO_ROOM)
+    final = isinstance(error, UsageError) or any(words in str(error) for words in _NO_ROOM)
     cause = f"{type(error).__name__} at {place[-150:]}"
-    return Ending(kind, time.time(), rank, brief + text, step, cause, brief, final and kind == Kind.RAISED)
+    return Ending(
+        kind,
+        time.time(),
+        rank,
+        brief + text,
+        step,
+        cause,
+        brief,
+        final and kind == Kind.RAISED,
+        isinstance(error, RunError),
+    )

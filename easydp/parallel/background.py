@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
+
+T = TypeVar("T")
 
 THREAD_NAME = "easydp-background"
 _TIMEOUT = timedelta(days=1)  # a rank waits here for the slowest disk
@@ -14,7 +17,7 @@ _thread: ThreadPoolExecutor | None = None
 _groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 
 
-def submit(job: Callable[[dist.ProcessGroup | None], None]) -> Future[None]:
+def submit(job: Callable[[dist.ProcessGroup | None], T]) -> Future[T]:
     """Every rank must submit the same jobs in the same order. Alone, a job is given no group."""
     global _thread
     group = None

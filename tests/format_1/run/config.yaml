@@ -28,6 +28,7 @@ train:
   compile: false
   clip_norm: 1.0
   step_in_backward: true
+  bad_steps_limit: null
   deterministic: false
 schedule:
   name: linear
