@@ -1,6 +1,7 @@
 """A loop of one's own on the generated model, stopped and resumed through a checkpoint. Runs inside a rank."""
 
 import copy
+import math
 from unittest import mock
 
 import torch
@@ -22,14 +23,15 @@ def build(name, seed, shard="none", in_backward=False, clip=1.0, prepared=True, 
 
 
 def train(state, steps):
-    """Twelve micro-batches a step, on any number of ranks. Only steps 0 and 3 use the rare layers."""
+    """Six micro-batches a step, on up to three ranks. Only steps 0 and 3 use the rare layers."""
     ranks, model = join(), state["model"]
+    count = math.lcm(6, ranks.world_size)
     for step in steps:
         model.freeze(step < 1)
-        own = range(ranks.rank, 12, ranks.world_size)
+        own = range(ranks.rank, count, ranks.world_size)
         for index in own:
             with model.no_sync(index != own[-1]):
-                (model(*batch(step, *divmod(index, 6), "cpu")) * ranks.world_size / 12).backward()
+                (model(*batch(step, *divmod(index, 3), "cpu")) * ranks.world_size / count).backward()
         state["optimizer"].step()
         state["optimizer"].zero_grad()
         state["schedule"].step()

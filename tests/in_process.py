@@ -40,7 +40,7 @@ def fit(*overrides, recipe=MaskedLanguageModel):
     """The run's metrics."""
     metrics = Collect()
     with tempfile.TemporaryDirectory() as folder:
-        build(overrides, folder, [metrics], recipe).fit()
+        build(["checkpoint.keep=0", *overrides], folder, [metrics], recipe).fit()
     return metrics
 
 

@@ -13,7 +13,7 @@ from running import PROJECT, user_environment
 def test_a_run_survives_random_kills_on_random_layouts(monkeypatch, capsys):
     for name, value in user_environment(PASS_SECONDS="0.01", CUDA_VISIBLE_DEVICES="").items():
         monkeypatch.setenv(name, value)
-    options = ["--kills=3", "--steps=30", "--ranks=2", "--pause=0.1", "--seed=0"]
+    options = ["--kills=3", "--steps=30", "--ranks=2", "--pause=0.05", "--seed=0"]
     status = main([*options, f"--config-dir={PROJECT / 'conf'}", "recipe=fragile"])
     output = capsys.readouterr()
     assert status == 0, output.err

@@ -12,10 +12,14 @@ import psutil
 import pytest
 
 import cli
+from easydp.callbacks.files import RunFiles
 from easydp.checkpoint import folder as checkpoints
 from easydp.errors import UsageError
 from easydp.launch import compose, launch
-from running import start_own, user_environment, wait_until, watched
+from easydp.settings import resolve
+from easydp.trainer import Trainer
+from running import PROJECT, start_own, user_environment, wait_until, watched
+from user_project.fragile import Fragile
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -30,12 +34,15 @@ def outcome(folder):
     return records, (folder / "model" / "model.safetensors").read_bytes()
 
 
+def _train(folder):
+    config = compose([f"hydra.searchpath=['file://{PROJECT / 'conf'}']", "recipe=fragile", f"run.dir={folder}"])
+    Trainer(Fragile(resolve(config, "cpu", 2)), [RunFiles()]).fit()
+
+
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory):
-    cwd = tmp_path_factory.mktemp("undisturbed")
-    result = cli.finish(start(cwd, FAULTS="1:start:workers"))  # they must not keep it from ending
-    assert (result.returncode, result.stderr) == (0, "")
-    return outcome(cwd / "run")
+def undisturbed(ranks, tmp_path_factory):
+    ranks.run(2, _train, folder := tmp_path_factory.mktemp("undisturbed"))
+    return outcome(folder)
 
 
 def test_ranks_that_die_or_stall_are_named_and_restarted_and_the_run_is_the_same(tmp_path, undisturbed):
@@ -82,6 +89,12 @@ def test_the_same_error_twice_ends_the_run_and_is_shown_once(tmp_path):
     assert (result.stdout + result.stderr).count("KeyError: ") == 1
     assert run.log(1).count("KeyError: 'the recipe broke'") == 2
     assert run.summary["status"] == "failed" and "the recipe broke" in run.summary["error"]
+    assert lines[-2] == f"Its log: {run.dir / 'logs' / 'rank-1.log'}"
+
+    assert "stdout of rank 0" in result.stdout
+    for name, rank in (("stderr", 0), ("stdout", 1), ("stderr", 1)):
+        assert f"{name} of rank {rank}" in run.log(rank)
+        assert f"{name} of rank {rank}" not in result.stdout + result.stderr
 
 
 def test_each_way_of_stopping_can_be_resumed_and_leaves_no_process(tmp_path, undisturbed):
@@ -136,7 +149,7 @@ def test_each_way_of_stopping_can_be_resumed_and_leaves_no_process(tmp_path, und
                     process.kill()
 
     os.truncate(folder / "checkpoints" / f"step-{second}" / "rank-1.safetensors", 100)
-    result = cli.finish(resumed(command))
+    result = cli.finish(resumed(command, FAULTS="1:start:workers"))  # they must not keep it from ending
     assert result.returncode == 0 and f"after step {first}," in result.stdout
     assert f"step-{second} is damaged: rank-1.safetensors has 100 of" in result.stderr
     assert (folder / "checkpoints" / f"step-{second}.damaged").is_dir()

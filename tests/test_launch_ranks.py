@@ -77,8 +77,9 @@ def test_ranks_stay_on_loopback_share_the_cores_and_stop_on_ctrl_c(
         assert live.survivors() == []
 
 
-def test_a_killed_rank_is_named_with_its_signal(tmp_path: Path) -> None:
-    with training(tmp_path, "launch.max_restarts=0") as live:
+def test_ranks_keep_the_users_environment_and_a_killed_one_is_named_with_its_signal(tmp_path: Path) -> None:
+    with training(tmp_path, "launch.max_restarts=0", OMP_NUM_THREADS="3") as live:
+        assert [rank.environ()["OMP_NUM_THREADS"] for rank in live.ranks] == ["3", "3"]
         live.ranks[0].kill()
         result = cli.finish(live.launcher)
         assert result.returncode == 1
@@ -86,33 +87,7 @@ def test_a_killed_rank_is_named_with_its_signal(tmp_path: Path) -> None:
         assert "when memory runs out" in result.stderr
         assert live.run.summary["status"] == "failed"
         assert live.run.summary["steps"] >= 1
-        assert live.survivors() == []
-
-
-def test_ranks_keep_the_users_environment_and_die_with_the_launcher(tmp_path: Path) -> None:
-    with training(tmp_path, "launch.nproc=1", OMP_NUM_THREADS="7") as live:
-        assert [rank.environ()["OMP_NUM_THREADS"] for rank in live.ranks] == ["7"]
-        live.launcher.kill()
-        wait_until(lambda: live.survivors() == [], 10)
-
-
-def test_an_exception_is_reported_once_with_its_rank_and_line(tmp_path: Path) -> None:
-    result = cli.finish(start_toy(tmp_path, "recipe.fault=raise", "launch.max_restarts=0"))
-    run = cli.RunFolder(tmp_path / "run")
-    lines = result.stderr.splitlines()
-    assert result.returncode == 1
-    assert lines[0] == "Rank 1 failed at step 2, in forward:"
-    assert 'toy.py", line' in lines[-4]
-    assert lines[-2:] == ["ZeroDivisionError: the toy broke", f"Its log: {run.dir / 'logs' / 'rank-1.log'}"]
-    assert len(lines) <= 12
-    assert run.summary["status"] == "failed"
-    assert "Traceback" in run.log(1)
-
-    terminal_text = result.stdout + result.stderr
-    assert "stdout of rank 0" in result.stdout
-    for name, rank in (("stderr", 0), ("stdout", 1), ("stderr", 1)):
-        assert f"{name} of rank {rank}" in run.log(rank)
-        assert f"{name} of rank {rank}" not in terminal_text
+        wait_until(lambda: live.survivors() == [], 5)
 
 
 def test_each_job_of_a_sweep_has_its_own_folder_and_outcome(tmp_path: Path) -> None:

@@ -115,7 +115,7 @@ class Chaos:
         if not launch.until(launch.ranks):
             return None
         if moment == "start-up":
-            time.sleep(delay * 4)
+            time.sleep(delay * 8 * self._options.pause)
         elif launch.until(lambda: _newest(launch.folder) > begun or launch.steps_logged() > logged):
             time.sleep(delay * self._options.pause)
         ranks = launch.ranks()
@@ -194,7 +194,12 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=positive, default=100, help="of each run")
     parser.add_argument("--ranks", type=positive, default=3, help="the most that a layout has")
-    parser.add_argument("--pause", type=float, default=0.5, help="the most seconds that a run trains before a kill")
+    parser.add_argument(
+        "--pause",
+        type=float,
+        default=0.5,
+        help="the most seconds that a run trains before a kill; 8 times that in start-up",
+    )
     parser.add_argument("--same-layout", action="store_true", help="keep one layout, and expect the same bits")
     options, recipe = parser.parse_known_args(arguments)
     unwind_on_sigterm()

@@ -43,6 +43,28 @@ class Part:
     span: Span | None = None
 
 
+class _Sent:
+    """Unpickles as a copy of the tensor on the CPU. A tensor's own pickle goes through `torch.save`, which is slow."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.detach().cpu()
+
+    def __reduce__(self) -> Any:
+        tensor = self._tensor
+        if (
+            type(tensor) is not Tensor
+            or tensor.layout != torch.strided
+            or not (tensor.numel() and tensor.is_contiguous())
+        ):
+            return torch.clone, (tensor.clone(),)
+        data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+        return _received, (data, tensor.dtype, tensor.shape)
+
+
+def _received(data: Any, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    return torch.from_numpy(data).view(dtype).view(shape).clone()
+
+
 def in_memory(values: Any) -> Any:
     """One parameter's state, with whatever waits on the disk read."""
     if not isinstance(values, dict) or not any(isinstance(value, Stored) for value in values.values()):
@@ -89,7 +111,7 @@ def collect(state: State, buckets: list[Bucket]) -> State:
     whole: State = defaultdict(dict, {p: in_memory(values) for p, values in _uncut(state, buckets).items()})
     for bucket in buckets:
         own = {
-            position: {key: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for key, v in state[target].items()}
+            position: {key: _Sent(v) if isinstance(v, Tensor) else v for key, v in state[target].items()}
             for position, target in zip(bucket.positions, bucket.targets, strict=True)
             if state.get(target) and _has_first_copy(bucket)
         }

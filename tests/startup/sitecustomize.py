@@ -7,5 +7,5 @@ again at exit, takes a sixth of their time. A test that replaces PYTHONPATH gets
 import atexit
 import gc
 
-gc.set_threshold(*gc.get_threshold()[:2], 1000)
+gc.set_threshold(gc.get_threshold()[0], 2000, 1000)
 atexit.register(gc.freeze)

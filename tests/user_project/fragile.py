@@ -91,6 +91,8 @@ def strike(place: str) -> None:
 
 class Fragile(Recipe):
     def datasets(self) -> tuple[Points, Points]:
+        for descriptor, name in ((1, "stdout"), (2, "stderr")):
+            os.write(descriptor, f"{name} of rank {os.environ.get('RANK')}\n".encode())
         strike("start")
         return Points(), Points()
 

@@ -1,6 +1,5 @@
-"""A user's own recipe for the launcher's tests: quick to import, noisy, and able to fail on demand."""
+"""A user's own recipe for the launcher's tests: quick to import, and able to fail on demand."""
 
-import os
 import time
 from pathlib import Path
 
@@ -27,8 +26,6 @@ class Toy(Recipe):
     passes = 0
 
     def datasets(self) -> tuple[Numbers, None]:
-        for descriptor, name in ((1, "stdout"), (2, "stderr")):
-            os.write(descriptor, f"{name} of rank {os.environ['RANK']}\n".encode())
         return Numbers(), None
 
     def model(self, device: torch.device) -> nn.Module:
@@ -40,11 +37,8 @@ class Toy(Recipe):
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         self.passes += 1
         time.sleep(0.01)
-        if self.passes == 2 and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-            if self.config.recipe["fault"] == "raise":
-                raise ZeroDivisionError("the toy broke")
-            if self.config.recipe["fault"] == "refuse":
-                raise UsageError("the toy was misused")
+        if self.passes == 2 and self.config.recipe["fault"] == "refuse":
+            raise UsageError("the toy was misused")
         return model(batch.inputs).float().square().sum()
 
     def export(self, model: nn.Module, folder: Path) -> None:

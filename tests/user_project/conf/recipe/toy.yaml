@@ -3,7 +3,7 @@ recipe:
   _target_: toy.Toy
   name: toy
   demo_steps: 3
-  fault: none  # what the last rank does in its second pass: none, raise or refuse
+  fault: none  # what a rank does in its second pass: none or refuse
 
 model:
   name: toy
