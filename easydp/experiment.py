@@ -59,7 +59,7 @@ def read_inputs(folder: Path) -> Inputs:
 
 def record(config: Config, train_examples: int) -> dict[str, Any]:
     """For a checkpoint, which another run may go on from."""
-    return asdict(Experiment(config, read_inputs(Path(config.run.dir or "")), train_examples))
+    return _plain(Experiment(config, read_inputs(Path(config.run.dir or "")), train_examples))
 
 
 def steps_of(config: Config, train_examples: int) -> int:
@@ -72,7 +72,7 @@ def steps_of(config: Config, train_examples: int) -> int:
 
 def differences(then: Experiment, now: Experiment) -> dict[str, str]:
     """By key, in words. A run may grow longer, and data may move if it stays the same."""
-    old, new = (dict(flatten(json.loads(json.dumps(asdict(side.config), default=str)))) for side in (then, now))
+    old, new = (dict(flatten(_plain(side.config))) for side in (then, now))
     found = {}
     for key in {**old, **new}:
         if key.startswith(_FREE):
@@ -91,6 +91,11 @@ def differences(then: Experiment, now: Experiment) -> dict[str, str]:
             key = LENGTH[now.config.train.steps is None]
             found[key] = f"the run was {count(before, 'step')} long, and would now be shorter, {after:,}"
     return found
+
+
+def _plain(value: Any) -> dict[str, Any]:
+    """As it comes back from JSON. A recipe's own keys may hold what that lacks."""
+    return json.loads(json.dumps(asdict(value), default=str), parse_constant=str)
 
 
 def _show(values: dict[str, Any], key: str) -> str:

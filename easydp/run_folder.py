@@ -34,7 +34,8 @@ def holds_run(folder: Path) -> bool:
             return not config.run.dry_run
         # A launcher was killed as it claimed the folder, or only the checkpoints were copied here.
         unwritten = not (path := folder / "config.yaml").exists() or not path.stat().st_size
-        return unwritten and ((folder / _LOCK).exists() or any(folder.glob("checkpoints/step-*/manifest.json")))
+        unused = (folder / _LOCK).exists() and not any((folder / name).exists() for name in ("metrics.jsonl", "model"))
+        return unwritten and (unused or any(folder.glob("checkpoints/step-*/manifest.json")))
     return False
 
 

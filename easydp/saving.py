@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +110,8 @@ class Saver:
                 self._best = score if self._best is None else min(score, self._best)
             if self._data.ranks.rank == 0:  # a checkpoint must not outlast the lines up to it
                 atomic.sync(self._folder / "metrics.jsonl")
-            loop = {"step": step, "evaluation": self.evaluation, "best": self._best, "rows": self._rows()}
-            info = experiment.record(self._config, len(self._data.rows)) | {"scored_by": self._scored_by()}
+            loop = {"step": step, "evaluation": self.evaluation, "best": self._best, "rows": self._rows}
+            info = experiment.record(self._config, len(self._data.rows)) | {"scored_by": self._scored_by}
             wait = last or not settings.background
             self._checkpoints.save(step, {**self.state, "loop": loop}, score, wait=wait, info=info)
             self._saved = moment
@@ -139,7 +140,7 @@ class Saver:
         load_checkpoint(path, state, verify=False)
         loop = state["loop"]
         explained = any(key.startswith(("data.", "model.", "recipe.")) for key in self._config.checkpoint.allow_changes)
-        if loop["rows"] != self._rows() and not explained:
+        if loop["rows"] != self._rows and not explained:
             raise RunError(
                 f"The recipe's training rows are not those that {path} was trained on: {loop['rows']['count']:,} then "
                 f"and {len(self._data.rows):,} now, or of other lengths. To go on all the same, add "
@@ -151,7 +152,7 @@ class Saver:
             group.update(values, lr=values["initial_lr"] * factor(schedule.last_epoch))
         if path.parent == self._checkpoints.path:  # another run's evaluations are not this one's
             self.evaluation = loop["evaluation"]
-            self._best = loop["best"] if info["scored_by"] == self._scored_by() else None
+            self._best = loop["best"] if info["scored_by"] == self._scored_by else None
             self._saved = loop["step"], self.evaluation.get("step")
         else:
             self._saved = loop["step"], loop["step"]
@@ -161,10 +162,12 @@ class Saver:
         at, score = self._scored
         return score if at == step and math.isfinite(score) else None
 
+    @cached_property
     def _scored_by(self) -> list[Any]:
         """Scores by another metric, or on other held-out rows, are no rivals."""
         return [self._config.checkpoint.best, experiment.read_inputs(self._folder).get("data.eval")]
 
+    @cached_property
     def _rows(self) -> dict[str, Any]:
         """It tells of data that no file in the config holds, such as a recipe's own."""
         costs = np.ascontiguousarray(self._data.rows.costs, np.float64)

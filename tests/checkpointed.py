@@ -52,7 +52,7 @@ def run(folder, name, seed, layout, stop):
             for p in state["model"].parameters() if folder.exists() else ():
                 nn.init.ones_(p)
         start = checkpoints.load(state)
-        loaded = whole(state)
+        loaded = whole(state) if start else None
         train(state, range(start, stop))
         checkpoints.save(stop, state)
         result = whole(state)

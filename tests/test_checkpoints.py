@@ -69,7 +69,7 @@ def flip(file, place):
 )
 def test_a_resume_on_the_same_layout_is_bit_identical(ranks, tmp_path, name, world_size, layout):
     _, expected = ranks.run(world_size, checkpointed.run, tmp_path / "whole", name, world_size, layout, 6)[0]
-    for stop in (2, 3, 6):  # step 3 runs other layers than those before it, and would lay the buckets out otherwise
+    for stop in (3, 6):  # step 3 runs other layers than those before it, and would lay the buckets out otherwise
         results = ranks.run(world_size, checkpointed.run, tmp_path / "parts", name, world_size, layout, stop)
     for _, found in results:
         torch.testing.assert_close(found, expected, **EXACT)

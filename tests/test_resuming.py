@@ -14,7 +14,7 @@ import yaml
 import checkpointed
 import cli
 from easydp import experiment, load_checkpoint, run_folder
-from easydp.config_file import load_config
+from easydp.config_file import from_dict, load_config
 from easydp.errors import UsageError
 from easydp.launch import compose, launch
 from easydp.resume_command import resume_command
@@ -185,6 +185,17 @@ def test_checkpoints_alone_are_enough_and_other_files_are_no_run(folder):
         decide("train.seed=1")
     (folder / "config.yaml").write_text("train: {steps: 3}\n")
     refused(folder, "or other work")
+    shutil.move(folder / "checkpoints", folder / "model")
+    (folder / "config.yaml").unlink()
+    (folder / ".lock").touch()
+    refused(folder, "it has model")
+
+
+def test_any_value_of_a_recipe_can_be_recorded(folder):
+    config = config_for("+recipe.bounds=[[0,inf]]")
+    recorded = json.loads(json.dumps(experiment.record(config, 20), allow_nan=False))
+    sides = (experiment.Experiment(side, recorded["inputs"]) for side in (from_dict(recorded["config"]), config))
+    assert experiment.differences(*sides) == {}
 
 
 def test_another_runs_checkpoint(folder):
